@@ -1,0 +1,70 @@
+"""Fast, correct transformer inference on SecretFlow's SPU."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mpc_approx import versions
+from mpc_approx.errors import ApproximationWarning, RunError, UsageError
+
+if TYPE_CHECKING:
+    from mpc_approx import activations, layers
+    from mpc_approx.approximation import approximate
+    from mpc_approx.calibration import calibrate
+    from mpc_approx.compiler.prepare import prepare
+    from mpc_approx.fitting import fit
+    from mpc_approx.generation import Generator, generate
+    from mpc_approx.models import load
+    from mpc_approx.piecewise import Piecewise
+    from mpc_approx.policy import Policy
+    from mpc_approx.profiling import profile
+    from mpc_approx.quality import check
+    from mpc_approx.runtime.session import Session
+
+__version__ = "0.1.0"
+__all__ = [
+    "ApproximationWarning",
+    "Generator",
+    "Piecewise",
+    "Policy",
+    "RunError",
+    "Session",
+    "UsageError",
+    "activations",
+    "approximate",
+    "calibrate",
+    "check",
+    "fit",
+    "generate",
+    "layers",
+    "load",
+    "prepare",
+    "profile",
+]
+
+# Each name is imported on first use, so that `--help` and the kernels load nothing that they do not need.
+_HOMES = {
+    "approximate": "approximation",
+    "calibrate": "calibration",
+    "check": "quality",
+    "fit": "fitting",
+    "generate": "generation",
+    "Generator": "generation",
+    "load": "models",
+    "Piecewise": "piecewise",
+    "Policy": "policy",
+    "prepare": "compiler.prepare",
+    "profile": "profiling",
+    "Session": "runtime.session",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    versions.require("python", "jax")
+    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
+
+
+def __dir__() -> list[str]:
+    return __all__

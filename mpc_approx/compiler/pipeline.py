@@ -1,0 +1,131 @@
+"""Traces a function, and runs the rewrites over it in order."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mpc_approx import hijack
+from mpc_approx.compiler import capture
+from mpc_approx.compiler.choose import choose, note_remaining
+from mpc_approx.compiler.constants import exact_constants
+from mpc_approx.compiler.fold_weights import fold_activation_gains, fold_norm_scales
+from mpc_approx.compiler.graph import SECRET, Builder, Graph, Node, in_order
+from mpc_approx.compiler.masks import skip_hidden_scores, tame_masks
+from mpc_approx.compiler.products import lay_out_products
+from mpc_approx.compiler.prune import prune
+from mpc_approx.compiler.recognize_activations import recognize_activations
+from mpc_approx.compiler.recognize_rows import recognize_rows
+from mpc_approx.compiler.simplify import simplify
+from mpc_approx.errors import ApproximationWarning, UsageError
+from mpc_approx.ledger import Ledger
+
+Rewrite = Callable[[Graph], Graph]
+
+# Folding comes before pruning, which depends on shapes, so that all shapes fold alike and can share their weights.
+REWRITES: tuple[Rewrite, ...] = (
+    fold_norm_scales,
+    fold_activation_gains,
+    prune,
+    tame_masks,
+    skip_hidden_scores,
+    exact_constants,
+    lay_out_products,
+)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A function's graph. Its inputs are the arrays that were traced, then the tracers that it closed over."""
+
+    graph: Graph
+    closed_over: list[Any]
+    result: Any  # The shapes and dtypes that the function returns, in its own structure.
+
+    def unflatten(self, outputs: Sequence[Any]) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(self.result), outputs)
+
+
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def with_arrays(function: Callable[..., Any], arguments: Any, traced: Callable[[Any], bool] = is_array) -> tuple[Callable[..., Any], list[Any]]:
+    """Makes `function(*arguments)` a function of the chosen leaves alone, and returns those too."""
+    leaves, tree = jax.tree.flatten(arguments)
+    places = [i for i, leaf in enumerate(leaves) if traced(leaf)]
+
+    def flat(*arrays: Any) -> Any:
+        given = dict(zip(places, arrays, strict=True))
+        return function(*tree.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    return flat, [leaves[i] for i in places]
+
+
+def require_jax_function(function: Any) -> None:
+    if any(kind.__module__.startswith("torch.") for kind in type(getattr(function, "__self__", function)).__mro__):
+        raise UsageError(
+            "This is a PyTorch module, and mpc-approx rewrites JAX programs. Save it with save_pretrained(folder), "
+            "then use mpc_approx.load(folder) or the model's Flax class; or port it to Flax."
+        )
+    if not callable(function):
+        raise UsageError(f"Expected a function, not {type(function).__name__}.")
+
+
+def trace(function: Callable[..., Any], arrays: Sequence[Any], roles: Sequence[str]) -> Trace:
+    shapes = [jax.core.raise_to_shaped(jax.core.get_aval(x)) if isinstance(x, jax.Array) else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+    with hijack.marking():
+        closed, result = jax.make_jaxpr(lambda *each: function(*each), return_shape=True)(*shapes)
+    pairs = list(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+    known = [pair for pair in pairs if not isinstance(pair[1], jax.core.Tracer)]
+    outer = [pair for pair in pairs if isinstance(pair[1], jax.core.Tracer)]
+    jaxpr = closed.jaxpr.replace(constvars=[var for var, _ in known], invars=[*closed.jaxpr.invars, *(var for var, _ in outer)], debug_info=None)
+    graph = capture.from_jaxpr(jax.core.ClosedJaxpr(jaxpr, [value for _, value in known]), [*roles, *[SECRET] * len(outer)])
+    return Trace(graph, [value for _, value in outer], result)
+
+
+def recognize(graph: Graph) -> Graph:
+    """Every function that a policy can choose for, as a pending kernel."""
+    return recognize_activations(recognize_rows(simplify(graph)))
+
+
+def optimize(graph: Graph, ledger: Ledger, rewrites: Sequence[Rewrite] = REWRITES) -> Graph:
+    bodies: dict[int, dict[str, Any]] = {}
+
+    def optimize_bodies(builder: Builder, node: Node) -> Node | None:
+        if node.op not in capture.CONTROL_FLOW:
+            return None
+        if id(node.params) not in bodies:  # The results of one loop share their parameters.
+            bodies[id(node.params)] = capture.map_bodies(node.params, lambda body: optimize(body, ledger, rewrites))
+        return builder.make(node.primitive, node.inputs, bodies[id(node.params)], node.aval, node.result)
+
+    graph = choose(recognize(graph.rewritten(optimize_bodies)), ledger)
+    for rewrite in rewrites if ledger.policy.rewrites else ():
+        graph = rewrite(graph)
+    note_remaining(graph, ledger)
+    return graph
+
+
+def warn_of_public_weights(graph: Graph) -> None:
+    """Closing over weights is the one way to leak them without any error."""
+    for node in graph.nodes:
+        for x in node.inputs if node.op in ("dot_general", "conv_general_dilated") and node.is_secret else ():
+            literals = [each for each in in_order([x]) if each.op == "literal"] if x.is_constant else []
+            if any(each.is_float and len(np.unique(each.value)) > 64 for each in literals):
+                message = (
+                    f"The matrix of shape {x.shape} at {node.path or 'the top level'!r} is a constant of the program, "
+                    "so every party can read it. If it is secret, pass it as an argument instead of closing over it."
+                )
+                warnings.warn(message, ApproximationWarning, stacklevel=2)
+                return
+
+
+def run(graph: Graph, arrays: Sequence[Any]) -> list[Any]:
+    """Evaluates a graph on arrays that may still be in half precision."""
+    return graph.evaluate([x if getattr(x, "dtype", None) == node.dtype else jnp.asarray(x, node.dtype) for x, node in zip(arrays, graph.inputs, strict=True)])

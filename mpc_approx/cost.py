@@ -1,0 +1,62 @@
+"""What SPU's basic steps cost under ABY3, and how long a cost takes on a network."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+# Where a kernel can trade bytes for messages, it pays up to this many bytes to save one.
+BYTES_PER_MESSAGE = 2500
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Bytes sent by all parties together, and messages sent by the busiest one."""
+
+    bytes: float = 0
+    messages: float = 0
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(self.bytes + other.bytes, self.messages + other.messages)
+
+    @property
+    def weight(self) -> float:
+        """One number by which kernels choose between methods."""
+        return self.bytes + BYTES_PER_MESSAGE * self.messages
+
+    def repeated(self, times: float) -> Cost:
+        """The cost of doing the same again and again, one after another."""
+        return Cost(self.bytes * times, self.messages * times)
+
+    def stacked(self, elements: float) -> Cost:
+        """The cost of doing the same to many elements at once, which share their messages."""
+        return Cost(self.bytes * elements, self.messages if elements else 0)
+
+
+def price(step: str, ring_bits: int = 64) -> Cost:
+    """The cost of one step on one element. Parties take turns at some roles, hence the thirds."""
+    word = ring_bits // 8
+    return {
+        "multiply": Cost(3 * word, 1),
+        "truncate": Cost(2 * word + 12, 5 / 3),
+        "compare": Cost(12 * word + 12, ring_bits.bit_length() + 1),
+        "convert_bit": Cost(4 * word, 4 / 3),
+    }[step]
+
+
+def secret_slice_price(rows: int, width: int, ring_bits: int = 64) -> Cost:
+    """SPU's own read of one row at a secret index. Its point-function tree grows with the logarithm of the rows."""
+    depth = max(rows - 1, 1).bit_length()
+    return Cost(1500 + 576 * depth, 41 + 6 * depth) + price("multiply", ring_bits).stacked(width)
+
+
+@dataclass(frozen=True)
+class Network:
+    bits_per_second: float
+    round_trip_seconds: float
+
+    def seconds(self, cost: Cost) -> float:
+        """Time on the wire: each of three parties sends a third, and each message waits half a round trip."""
+        return cost.bytes / 3 * 8 / self.bits_per_second + cost.messages * self.round_trip_seconds / 2
+
+
+NETWORKS = {"lan": Network(5e9, 0.4e-3), "wan": Network(400e6, 40e-3)}

@@ -1,0 +1,99 @@
+"""Derives the shipped coefficients with the fitter. `python -m mpc_approx.derivation` writes them anew."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from scipy import stats
+
+from mpc_approx import catalogue, files, fitting
+from mpc_approx.functions import FUNCTIONS
+from mpc_approx.piecewise import Piecewise
+from mpc_approx.solver.target import Function, Target
+
+EVERYWHERE = (-math.inf, math.inf)
+
+# Error budgets for the presets fast, default and precise.
+BUDGETS = {
+    "gelu": (5e-2, 2.1e-3, 1e-4),
+    "gelu_erf": (5e-2, 2.1e-3, 1e-4),
+    "quick_gelu": (1e-2, 2.1e-3, 1e-4),
+    "silu": (2e-2, 2.6e-3, 1e-4),
+    "mish": (2e-2, 2.6e-3, 2e-4),
+    "sigmoid": (6e-3, 1e-3, 1e-4),
+    "tanh": (1e-2, 2e-3, 1.5e-4),
+    "erf": (6e-3, 1e-3, 1e-4),
+    "softplus": (1e-2, 1e-3, 1e-4),
+    "exp": (2e-2, 2e-3, 5e-4),
+}
+GRADIENT_BUDGET = 2e-3
+SOFTMAX_BUDGETS = (1e-2, 1e-3, 1.5e-4)
+EXP_LIMIT = 16  # e^16 is within a factor 8 of the largest product that the default ring holds.
+
+# What a transformer feeds its GELU: mostly small negative values.
+_TYPICAL_INPUTS = stats.norm(-0.8, 0.9).ppf(np.linspace(0.0002, 0.9998, 5000))
+
+
+def _activation(name: str, budget: float) -> Piecewise:
+    fn = FUNCTIONS[name]
+    if name == "exp":
+        return fitting.fit(fn, domain=(-math.inf, EXP_LIMIT), max_error=budget, relative=True, floor=0.03)
+    samples = _TYPICAL_INPUTS if "gelu" in name else None
+    return fitting.fit(fn, domain=EVERYWHERE, max_error=budget, samples=samples)
+
+
+def _gradient(name: str) -> Piecewise:
+    fn, step = FUNCTIONS[name], 2.0**-12
+    return fitting.fit(lambda x: (fn(x + step) - fn(x - step)) / (2 * step), domain=(-99, 99), max_error=GRADIENT_BUDGET)
+
+
+def _half_exp(row: int, budget: float) -> Piecewise:
+    """exp(x/2) for x ≤ 0, such that a softmax of its square over `row` entries is within about `budget`."""
+
+    def leeway(x: np.ndarray) -> np.ndarray:
+        # If c entries equal e, an error d in each moves the top probability by c·d/(1 + c·e)². The worst c is
+        # 1/e, or the whole row if that is shorter. Near 0 the top entry's own error counts too.
+        e = np.exp(np.minimum(x, 0))
+        allowed = budget * np.where(e * row > 1, 4 * e * (1 - e / 2), (1 + row * e) ** 2 / row)
+        return (np.sqrt(e + allowed) - np.sqrt(e)) / budget
+
+    return _search(Target(lambda x: np.exp(x / 2), -64, 0, budget, guarded=(True, False), leeway=leeway))
+
+
+def _mantissa(fn: Function, budget: float, floor: float | None) -> Piecewise:
+    return _search(Target(fn, 0.5, 1, budget, floor, guarded=(False, False)))
+
+
+def _search(target: Target) -> Piecewise:
+    found = fitting.search(target)
+    assert found is not None, "a shipped budget cannot be met"
+    return found
+
+
+def recipes() -> dict[str, Callable[[], Piecewise]]:
+    """How to derive each entry of the catalogue."""
+    table: dict[str, Callable[[], Piecewise]] = {
+        "mantissa/rsqrt": partial(_mantissa, lambda x: x**-0.5, 1.5e-4, 0),
+        "mantissa/reciprocal": partial(_mantissa, lambda x: 1 / x, 3.5e-4, 0),
+        "mantissa/log": partial(_mantissa, np.log, 2e-4, None),
+    }
+    for name, budgets in BUDGETS.items():
+        for preset, budget in zip(catalogue.PRESETS, budgets, strict=True):
+            table[f"{name}/{preset}"] = partial(_activation, name, budget)
+        if name != "exp":
+            table[f"{name}/gradient"] = partial(_gradient, name)
+    for preset, budget in zip(catalogue.PRESETS, SOFTMAX_BUDGETS, strict=True):
+        for row in catalogue.SOFTMAX_ROWS:
+            # Tighter than this, the bound on long rows would be below one ulp.
+            table[f"softmax/{preset}/{row}"] = partial(_half_exp, row, max(budget, 3.5e-6 * math.sqrt(row)))
+    return table
+
+
+if __name__ == "__main__":
+    lines = [f"{json.dumps(key)}: {json.dumps(dataclasses.asdict(derive()))}" for key, derive in recipes().items()]
+    files.write_text(catalogue.PATH, "{\n" + ",\n".join(lines) + "\n}\n")

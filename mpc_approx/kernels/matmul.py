@@ -1,0 +1,98 @@
+"""Matrix products: operands in the order that SPU runs fastest, and stacks of them in few messages."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from mpc_approx.fixed_point import Array, Fixed, concatenate
+from mpc_approx.primitive import Kernel
+
+# Merging g products saves messages but multiplies local work by g. These bound the multiply-adds that the last saved
+# message may cost, and the size of the merged operand.
+_MAX_MERGED_WORK = 2**22
+_MAX_MERGED_SIZE = 2**18
+# SPU copies an operand for some products. Blocks of this many elements keep the copies small.
+BLOCK_SIZE = 2**22
+
+
+def stacked_matmul(a: Fixed, b: Fixed) -> Fixed:
+    """`a @ b` for shapes (stack, m, k) and (stack, k, n), not truncated.
+
+    SPU sends a message for each product of a stack. With `a` spread along a diagonal, many become one product with
+    the same outputs, so with the same bytes.
+    """
+    (stack, m, k), n = a.shape, b.shape[-1]
+    if m > n:
+        return stacked_matmul(b.transposed, a.transposed).transposed
+    size = min(stack, math.isqrt(_MAX_MERGED_WORK // (m * k * n)), math.isqrt(_MAX_MERGED_SIZE // (m * k)))
+    if size < 2 or not (a.arithmetic.oblivious and a.secret and b.secret):
+        return a @ b
+    groups = math.ceil(stack / size)
+    size = math.ceil(stack / groups)
+    a, b = (x.padded(0, groups * size - stack, axis=0) for x in (a, b))
+    # Rows padded to (size + 1)·k entries and read back at size·k each start k entries further right.
+    rows = a.reshape(groups, size, m, k).map(lambda x: x.swapaxes(1, 2)).padded(0, size * k)
+    diagonal = rows.reshape(groups, m, -1).slice(0, size * size * k).reshape(groups, m * size, size * k)
+    product = (diagonal @ b.reshape(groups, size * k, n)).reshape(groups, m, size, n)
+    return product.map(lambda x: x.swapaxes(1, 2)).reshape(-1, m, n).slice(0, stack, axis=0)
+
+
+def weighted_rows(weights: Fixed, rows: Fixed) -> Fixed:
+    """Σᵢ weights[..., i]·rows[..., i, :], which costs one product per output instead of one per term."""
+    *outer, terms, width = rows.shape
+    return stacked_matmul(weights.reshape(-1, 1, terms), rows.reshape(-1, terms, width)).reshape(*outer, width)
+
+
+@dataclass(frozen=True)
+class Matmul(Kernel):
+    """`lax.dot_general`. With `order_only` the result stays at double scale, which is all that an argmax needs."""
+
+    dimensions: Any
+    order_only: bool = False
+
+    @property
+    def name(self) -> str:
+        return "matmul"
+
+    def exact(self, a: Array, b: Array) -> Array:  # type: ignore[override]
+        return lax.dot_general(a, b, self.dimensions)
+
+    def circuit(self, a: Fixed, b: Fixed) -> Fixed:  # type: ignore[override]
+        (a_sum, b_sum), (a_stack, b_stack) = self.dimensions
+        left, a_shape = _as_matrices(a, a_stack, a_sum)
+        right, b_shape = _as_matrices(b, b_stack, b_sum)
+        if left.shape[0] > 1:
+            product = stacked_matmul(left, right.transposed)
+        else:
+            left, right = left.reshape(*left.shape[1:]), right.reshape(*right.shape[1:])
+            # SPU is fast only on a large operand that it reads as stored: first if its last axis is summed, else second.
+            b_is_larger = math.prod(b.shape) > math.prod(a.shape)
+            larger, summed = (b, b_sum) if b_is_larger else (a, a_sum)
+            swap = b_is_larger == (len(larger.shape) - 1 in summed)
+            product = self._multiply(right, left).transposed if swap else self._multiply(left, right)
+        product = product.reshape(*(a.shape[axis] for axis in a_stack), *a_shape, *b_shape)
+        return product.relabelled(1) if self.order_only else product
+
+    def _multiply(self, left: Fixed, right: Fixed) -> Fixed:
+        """left @ rightᵀ."""
+        if not (self.order_only and left.arithmetic.oblivious):
+            return left.native_matmul(right.transposed)
+
+        def blocks(x: Fixed) -> list[Fixed]:
+            rows = max(BLOCK_SIZE // x.shape[1], 1)
+            return [x.slice(i, min(i + rows, x.shape[0]), axis=0) for i in range(0, x.shape[0], rows)]
+
+        grid = [[a.native_matmul(b.transposed, truncate=False) for b in blocks(right)] for a in blocks(left)]
+        return concatenate([concatenate(row) for row in grid], axis=0)
+
+
+def _as_matrices(x: Fixed, stacked: tuple[int, ...], summed: tuple[int, ...]) -> tuple[Fixed, list[int]]:
+    """`x` as (stack, free, summed), and the shape of its free axes."""
+    free = [axis for axis in range(len(x.shape)) if axis not in (*stacked, *summed)]
+    sizes = [math.prod(x.shape[axis] for axis in axes) for axes in (stacked, free, summed)]
+    return x.map(lambda a: jnp.transpose(a, (*stacked, *free, *summed)).reshape(sizes)), [x.shape[i] for i in free]

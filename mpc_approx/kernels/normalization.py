@@ -1,0 +1,89 @@
+"""LayerNorm and RMSNorm along the last axis, without their scale and bias."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import lax
+
+from mpc_approx.fixed_point import Array, Fixed, concatenate, reciprocal_factors, truncate_together
+from mpc_approx.kernels.matmul import weighted_rows
+from mpc_approx.kernels.octaves import Octaves
+from mpc_approx.primitive import Replacement
+
+# Squares are summed over x/_SHRINK, which lifts the default ring's limit on their sum from 2^26 to 2^38.
+# The rounding that this adds is lost in any deviation above 0.004.
+_SHRINK = 64
+_TOP_OCTAVE = 26
+# Above this deviation, 1/deviation has too few digits. There x/_SHRINK is multiplied by _SHRINK/deviation instead.
+_LARGE_DEVIATION = 16
+
+
+@dataclass(frozen=True)
+class Normalize(Replacement):
+    """Rows divided by √(mean square + epsilon), after `centre` has removed their mean."""
+
+    centre: bool
+    epsilon: float
+    # Return 1/√(mean square + epsilon) itself, as gradients need.
+    factor_only: bool = False
+    mixed_axes = 1
+
+    @property
+    def name(self) -> str:
+        return "layer_norm" if self.centre else "rms_norm"
+
+    @staticmethod
+    def largest_sum_of_squares(product_limit: float) -> float:
+        return min(product_limit, 2.0**_TOP_OCTAVE) * _SHRINK**2
+
+    def exact(self, x: Array) -> Array:  # type: ignore[override]
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        mean = wide.mean(-1, keepdims=True) if self.centre else 0
+        # Flax's one-pass variance, so that a model left as it is costs and fails as it would without us.
+        variance = jnp.square(wide).mean(-1, keepdims=True)
+        if self.centre:
+            variance = jnp.maximum(0, variance - jnp.square(mean))
+        factor = lax.rsqrt(variance + self.epsilon)
+        return (factor if self.factor_only else (wide - mean) * factor).astype(x.dtype)
+
+    def circuit(self, x: Fixed) -> Fixed:  # type: ignore[override]
+        n = x.shape[-1]
+        x, small = _centred(x) if self.centre else (x, (x * (1 / _SHRINK)).truncated)
+        unit = n / _SHRINK**2  # `total` for a variance of 1.
+        total = weighted_rows(small, small.column) + x.fine_constant(unit * self.epsilon)
+        low = max(math.floor(math.log2(unit * max(self.epsilon, 2.0**-20))), -_TOP_OCTAVE)
+        octaves = Octaves(total, min(low, -1), _TOP_OCTAVE)
+        edge = math.log2(unit * _LARGE_DEVIATION**2)
+        for_x = octaves.pick(lambda e: (unit * 2.0**-e) ** 0.5 * (e <= edge))
+        for_small = octaves.pick(lambda e: (unit * 2.0**-e) ** 0.5 * _SHRINK * (e > edge))
+        factors = (octaves.of_mantissa("rsqrt") * concatenate([for_x, for_small])).truncated
+        if self.factor_only:
+            return factors.slice(0, 1) + factors.slice(1) * (1 / _SHRINK)
+        if not x.arithmetic.oblivious:
+            return factors.slice(0, 1) * x + factors.slice(1) * small
+        return weighted_rows(factors, concatenate([x, small]).reshape(*x.shape[:-1], 2, n))
+
+    def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:
+        if self.factor_only:
+            return super().tangent(operands, tangents, result)
+
+        def mean(values: Array) -> Array:
+            return values.sum(-1, keepdims=True) / values.shape[-1]
+
+        change = tangents[0] - mean(tangents[0]) if self.centre else tangents[0]
+        return dataclasses.replace(self, factor_only=True)(*operands) * (change - result * mean(result * change))
+
+
+def _centred(x: Fixed) -> tuple[Fixed, Fixed]:
+    """x − mean, and the same over _SHRINK. 1/n has few digits, so a second pass removes what the first leaves."""
+    n = x.shape[-1]
+    x = x - (x.sum(keepdims=True) * (1 / n)).truncated
+    rest, splits = x.sum(keepdims=True), [reciprocal_factors(n), reciprocal_factors(n * _SHRINK)]
+    small, *halfway = truncate_together([x * (1 / _SHRINK), *(rest * first for first, _ in splits)])
+    mean, small_mean = truncate_together([part * second for part, (_, second) in zip(halfway, splits, strict=True)])
+    return x - mean, small - small_mean

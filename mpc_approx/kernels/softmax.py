@@ -1,0 +1,134 @@
+"""Softmax and its logarithm along the last axis."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mpc_approx import catalogue
+from mpc_approx.fixed_point import Array, Fixed, concatenate, together, truncate_together
+from mpc_approx.kernels.octaves import Octaves
+from mpc_approx.kernels.tournament import maxima
+from mpc_approx.primitive import Replacement
+
+# Rows `start:stop` hold nothing but zeros outside the columns `first:last`.
+Span = tuple[int, int, int, int]
+
+MAX_ROW = 2**20
+# Finite in float32, and so is its difference from any score. SPU saturates it.
+_LOWEST = -1e38
+# Over longer rows, 1/sum would keep too few digits, so it is scaled up by this much and the product down.
+_LONG_ROW = 1024
+# Eight steps cover a triangle with 56% of its square. More would save little and lengthen compilation.
+_MAX_SPANS = 8
+
+
+def visible_spans(visible: np.ndarray) -> tuple[Span, ...]:
+    """Blocks that cover the entries of the last two axes that are ever visible, if that leaves any out."""
+    visible = np.atleast_2d(visible)
+    visible = visible.any(tuple(range(visible.ndim - 2)))
+    rows, columns = visible.shape
+    spans: list[Span] = []
+    for start, stop in itertools.pairwise(np.unique(np.linspace(0, rows, _MAX_SPANS + 1).astype(int)).tolist()):
+        seen = np.flatnonzero(visible[start:stop].any(0))
+        first, last = (int(seen[0]), int(seen[-1]) + 1) if len(seen) else (0, 1)
+        merges = spans and spans[-1][2:] == (first, last)
+        spans.append((spans.pop()[0] if merges else start, stop, first, last))
+    return () if spans == [(0, rows, 0, columns)] else tuple(spans)
+
+
+@dataclass(frozen=True)
+class Softmax(Replacement):
+    """softmax(scale·x), with an optional second operand that is false where entries are hidden."""
+
+    scale: float = 1.0
+    spans: tuple[Span, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return "softmax"
+
+    @property
+    def mixed_axes(self) -> int:  # type: ignore[override]
+        return 2 if self.spans else 1
+
+    def exact(self, x: Array, where: Array = None) -> Array:  # type: ignore[override]
+        exps = jnp.exp(self._shifted(x, where))
+        return _hide(exps / exps.sum(-1, keepdims=True), where, 0)
+
+    def _shifted(self, x: Array, where: Array) -> Array:
+        x = _hide(x, where, -jnp.inf)
+        shifted = x - lax.stop_gradient(x.max(-1, keepdims=True))
+        return shifted if self.scale == 1 else shifted * self.scale
+
+    def circuit(self, x: Fixed, where: Fixed | None = None) -> Fixed:  # type: ignore[override]
+        _, exps = self._exponentials(x, where)
+        parts = truncate_together([*exps, *(block.sum(keepdims=True) for block in exps)])
+        exps, totals = parts[: len(exps)], parts[len(exps) :]
+        boost = _LONG_ROW if x.shape[-1] > _LONG_ROW else 1
+
+        def reciprocal(total: Fixed) -> Fixed:
+            octaves = _octaves(total, x.shape[-1])
+            return (octaves.of_mantissa("reciprocal") * octaves.pick(lambda e: boost * 2.0**-e)).truncated
+
+        blocks = together(lambda e, r: (e * r * (1 / boost)).truncated, exps, together(reciprocal, totals))
+        if not self.spans:
+            return blocks[0]
+        rows = [block.padded(first, x.shape[-1] - last) for block, (*_, first, last) in zip(blocks, self.spans, strict=True)]
+        return concatenate(rows, axis=-2)
+
+    def _exponentials(self, x: Fixed, where: Fixed | None) -> tuple[list[Fixed], list[Fixed]]:
+        """For each block, the rows' maxima, and exp(x − maximum) at degree 2."""
+        if not x.arithmetic.oblivious:  # SPU does the same when it encodes a number.
+            x = x.map(lambda a: jnp.clip(jnp.nan_to_num(a.astype(x.data.dtype)), _LOWEST, -_LOWEST))
+        blocks = self._blocks(x)
+        if where is not None:
+            blocks = together(lambda a, shown: shown.gate(a) + (1 - shown) * _LOWEST, blocks, self._blocks(where))
+        tops = maxima(blocks)
+        half_exp = catalogue.half_exp(self.choice or "default", x.shape[-1]).stretched(self.scale)
+        halves = together(lambda a, top: half_exp.circuit(a - top), blocks, tops)
+        if where is not None:  # In a row that is all hidden, every entry equals the maximum.
+            halves = together(Fixed.gate, self._blocks(where), halves)
+        return tops, together(lambda half: half * half, halves)
+
+    def _blocks(self, x: Fixed) -> list[Fixed]:
+        return [x.slice(start, stop, axis=-2).slice(first, last) for start, stop, first, last in self.spans] or [x]
+
+    def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:
+        change = result * (tangents[0] - (result * tangents[0]).sum(-1, keepdims=True))
+        return change if self.scale == 1 else change * self.scale
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Softmax):
+    @property
+    def name(self) -> str:
+        return "log_softmax"
+
+    def exact(self, x: Array, where: Array = None) -> Array:  # type: ignore[override]
+        shifted = self._shifted(x, where)
+        return _hide(shifted - jnp.log(jnp.exp(shifted).sum(-1, keepdims=True)), where, -jnp.inf)
+
+    def circuit(self, x: Fixed, where: Fixed | None = None) -> Fixed:  # type: ignore[override]
+        (top,), (exps,) = self._exponentials(x, where)
+        y = x - top - _octaves(exps.sum(keepdims=True), x.shape[-1]).log()
+        return y if where is None else where.gate(y) + (1 - where).gate(-np.inf)
+
+    def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:
+        change = tangents[0] - (Softmax(choice=self.choice)(*operands) * tangents[0]).sum(-1, keepdims=True)
+        return _hide(change, operands[1] if len(operands) > 1 else None, 0)
+
+
+def _octaves(total: Fixed, row: int) -> Octaves:
+    """The row's maximum contributes 1 to the total, and no entry more."""
+    return Octaves(total, 0, max(math.ceil(math.log2(row)), 1))
+
+
+def _hide(x: Array, where: Array, fill: float) -> Array:
+    return x if where is None else jnp.where(where, x, fill)

@@ -1,0 +1,80 @@
+"""Maxima by knockout, in which all matches of a round share their messages."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mpc_approx.cost import Cost, price
+from mpc_approx.fixed_point import Fixed, concatenate, together
+
+
+def maxima(blocks: Sequence[Fixed]) -> list[Fixed]:
+    """The maximum along the last axis of each block, with that axis kept."""
+    if not blocks[0].arithmetic.oblivious:
+        return [block.map(lambda a: a.max(-1, keepdims=True)) for block in blocks]
+    teams = [list(blocks)]
+    while any(block.shape[-1] > 1 for block in teams[0]):
+        teams = _round(teams)
+    return teams[0]
+
+
+def first_maximum(x: Fixed) -> Fixed:
+    """The index of the first maximum along the last axis."""
+    teams = [[x], [x.constant(np.arange(x.shape[-1])).broadcast_to(x.shape)]]
+    while teams[0][0].shape[-1] > 1:
+        teams = _round(teams)
+    return teams[1][0].reshape(*x.shape[:-1])
+
+
+def _round(teams: list[list[Fixed]]) -> list[list[Fixed]]:
+    """Plays neighbours against each other. `teams[0]` decides, and the other teams follow its winners."""
+    blocks = teams[0]
+    size = _match_size(sum(math.prod(block.shape) for block in blocks), max(block.shape[-1] for block in blocks))
+    playing = [block.shape[-1] // size * size for block in blocks]
+    lines = [
+        concatenate([block.slice(0, count).reshape(-1) for block, count in zip(team, playing, strict=True) if count])
+        for team in teams
+    ]
+    result = []
+    for team, winners in zip(teams, _play(lines, size), strict=True):
+        advanced, start = [], 0
+        for block, count in zip(team, playing, strict=True):
+            stop = start + math.prod(block.shape[:-1]) * count // size
+            won = [winners.slice(start, stop).reshape(*block.shape[:-1], -1)] if count else []
+            advanced.append(concatenate(won + ([block.slice(count)] if count < block.shape[-1] else [])))
+            start = stop
+        result.append(advanced)
+    return result
+
+
+def _play(lines: list[Fixed], size: int) -> list[Fixed]:
+    """The winner of each run of `size` entries. The earliest wins a tie."""
+    seats = [[line.slice(i, None, size) for i in range(size)] for line in lines]
+    pairs = list(itertools.combinations(range(size), 2))
+    later_wins = together(lambda a, b: a < b, *([seats[0][pair[side]] for pair in pairs] for side in (0, 1)))
+    outcomes = [
+        [bit if seat == j else 1 - bit for (i, j), bit in zip(pairs, later_wins, strict=True) if seat in (i, j)]
+        for seat in range(1, size)
+    ]
+    won, *others = zip(*outcomes, strict=True)
+    for factors in others:
+        won = tuple(together(lambda a, b: a * b, won, factors))
+    leads = [(entry - team[0]).relabelled(0) for team in seats for entry in team[1:]]
+    gains = iter(together(lambda bit, lead: bit * lead, won * len(seats), leads))
+    return [sum((next(gains).relabelled(team[0].degree) for _ in won), team[0]) for team in seats]
+
+
+def _match_size(entries: int, width: int) -> int:
+    """All-against-all matches take fewer rounds but more comparisons, which pays only for few entries."""
+
+    def weight_per_halving(size: int) -> float:
+        comparisons = (price("compare") + price("convert_bit")).stacked(math.comb(size, 2))
+        match: Cost = comparisons + price("multiply").stacked(size - 1).repeated(size - 1)
+        rounds = math.ceil(math.log(width, size) - 1e-9)
+        return Cost(match.bytes * entries / (size - 1) / 2, match.messages * rounds / math.log2(width)).weight
+
+    return min(range(2, min(width, 4) + 1), key=weight_per_halving)

@@ -1,0 +1,79 @@
+"""Normalisation, selection and lookup for SPU. All run on plain JAX too.
+
+Errors and bytes per element are for ABY3 with a 64-bit ring and 18 fraction bits.
+"""
+
+from __future__ import annotations
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mpc_approx.errors import UsageError
+from mpc_approx.fixed_point import Array
+from mpc_approx.kernels.elementwise import cast
+from mpc_approx.kernels.lookup import Embed
+from mpc_approx.kernels.normalization import Normalize
+from mpc_approx.kernels.rows import normalize_axes
+from mpc_approx.kernels.selection import Argmax, TopK
+from mpc_approx.piecewise import as_floating
+
+
+def layer_norm(x: Array, scale: Array = None, bias: Array = None, epsilon: float = 1e-5) -> Array:
+    """(x − mean)/√(variance + epsilon)·scale + bias along the last axis.
+
+    Error 2e-3, relative above 1, for deviations from 0.03 up, while a row's squared deviations sum to under 2^38.
+    About 140 bytes at width 768.
+    """
+    return _normalize(x, scale, bias, epsilon, centre=True)
+
+
+def rms_norm(x: Array, scale: Array = None, epsilon: float = 1e-5) -> Array:
+    """x/√(mean(x²) + epsilon)·scale along the last axis, with the range, error and cost of `layer_norm`."""
+    return _normalize(x, scale, None, epsilon, centre=False)
+
+
+def _normalize(x: Array, scale: Array, bias: Array, epsilon: float, centre: bool) -> Array:
+    x = as_floating(x)
+    if not x.ndim or not 0 <= epsilon <= 1:
+        raise UsageError(f"Normalising needs an axis and an epsilon from 0 to 1, not shape {x.shape} and {epsilon}.")
+    for name, factor in ("scale", scale), ("bias", bias):
+        if factor is not None and jnp.shape(factor)[-1:] not in ((), (1,), x.shape[-1:]):
+            raise UsageError(f"{name} has shape {jnp.shape(factor)}, but its last axis must have length {x.shape[-1]}.")
+    if not x.size:
+        return x
+    y = Normalize(centre, float(epsilon), choice="default")(x.astype(jnp.promote_types(x.dtype, np.float32)))
+    y = y if scale is None else y * scale
+    return cast(y if bias is None else y + bias, x.dtype)
+
+
+def argmax(x: Array, axis: int | None = -1) -> Array:
+    """The index of the first maximum. Exact; about 170 bytes per entry on long rows."""
+    x = jnp.asarray(x)
+    x = x.ravel() if axis is None else jnp.moveaxis(x, normalize_axes(axis, x.shape)[0], -1)
+    if not x.shape[-1]:
+        raise UsageError("An empty axis has no argmax. Check the axis.")
+    return Argmax(choice="default")(x)
+
+
+def top_k(x: Array, k: int) -> tuple[Array, Array]:
+    """The k largest values along the last axis, largest first, and their indices, as `jax.lax.top_k`. Exact."""
+    x = jnp.asarray(x)
+    if not x.ndim or not 0 <= k <= x.shape[-1]:
+        raise UsageError(f"k must be from 0 to the length of the last axis, not {k} for the shape {x.shape}.")
+    return TopK(int(k), choice="default")(x)
+
+
+def embed(table: Array, ids: Array) -> Array:
+    """`table[ids]` for secret ids of any shape, by the method that is cheapest for their number. Exact.
+
+    Ids outside the table are clamped, because raising an error would reveal them.
+    """
+    public = not isinstance(table, jax.core.Tracer)
+    table, ids = jnp.asarray(table), jnp.asarray(ids)
+    if not table.ndim or not len(table) or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise UsageError(f"embed needs a table with rows and integer ids, not shape {table.shape} and {ids.dtype} ids.")
+    rows = Embed(public, choice="default")(table.reshape(len(table), math.prod(table.shape[1:])), ids)
+    return rows.reshape(*ids.shape, *table.shape[1:])

@@ -1,0 +1,1 @@
+"""Running on SPU: three parties on one machine, one party per host, and inside SecretFlow."""
