@@ -17,7 +17,8 @@ from mpc_approx.errors import UsageError
 from mpc_approx.fixed_point import Array
 from mpc_approx.kernels.elementwise import Activation, Divide, Power, SoftCap
 from mpc_approx.kernels.rows import Axes, along_rows, compact
-from mpc_approx.kernels.softmax import MAX_ROW, LogSoftmax, Softmax, visible_spans
+from mpc_approx.kernels.softmax import MAX_ROW, LogSoftmax, Softmax
+from mpc_approx.kernels.spans import visible_spans
 from mpc_approx.piecewise import as_floating
 
 

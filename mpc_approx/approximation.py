@@ -14,6 +14,7 @@ import jax
 from mpc_approx import hijack
 from mpc_approx.compiler import capture, pipeline
 from mpc_approx.compiler.choose import scope_name
+from mpc_approx.compiler.emit import emit
 from mpc_approx.compiler.graph import SECRET
 from mpc_approx.kernels.elementwise import cast
 from mpc_approx.ledger import Ledger
@@ -78,7 +79,7 @@ class Approximation(Ledger):
         outside = Ledger(Policy("exact", rewrites=self.policy.rewrites))
         graph = pipeline.optimize(capture.from_jaxpr(closed, [SECRET] * len(closed.in_avals)), outside)
         self.warn_if_idle()
-        return jax.make_jaxpr(lambda *arrays: pipeline.run(graph, arrays))(*closed.in_avals)
+        return jax.make_jaxpr(lambda *arrays: emit(graph, arrays))(*closed.in_avals)
 
 
 class Approximated:
@@ -123,7 +124,7 @@ class Approximated:
             self.approximation.warn_if_idle()
         if for_spu:  # Results stay in float32: rounding them to half would lose digits and save nothing.
             pipeline.warn_of_public_weights(trace.graph)
-            return trace.unflatten(pipeline.run(graph, [*arrays, *trace.closed_over]))
+            return trace.unflatten(emit(graph, [*arrays, *trace.closed_over]))
 
         def with_kernels(*given: Any) -> Any:
             with hijack.replacing_here(Ledger(self.approximation.policy)):
@@ -131,7 +132,7 @@ class Approximated:
 
         @jax.custom_jvp
         def rewritten(*given: Any) -> Any:
-            return jax.tree.map(lambda y, like: cast(y, like.dtype), trace.unflatten(pipeline.run(graph, given)), trace.result)
+            return jax.tree.map(lambda y, like: cast(y, like.dtype), trace.unflatten(emit(graph, given)), trace.result)
 
         # The graph has lost `stop_gradient` and custom rules, so derivatives come from the function itself.
         rewritten.defjvp(functools.partial(jax.jvp, with_kernels))

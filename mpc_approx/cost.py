@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 # Where a kernel can trade bytes for messages, it pays up to this many bytes to save one.
-BYTES_PER_MESSAGE = 2500
+BYTES_PER_MESSAGE = 5000
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def price(step: str, ring_bits: int = 64) -> Cost:
 def secret_slice_price(rows: int, width: int, ring_bits: int = 64) -> Cost:
     """SPU's own read of one row at a secret index. Its point-function tree grows with the logarithm of the rows."""
     depth = max(rows - 1, 1).bit_length()
-    return Cost(1500 + 576 * depth, 41 + 6 * depth) + price("multiply", ring_bits).stacked(width)
+    return Cost(1312 + 588 * depth, 41 + 6 * depth) + price("multiply", ring_bits).stacked(width)
 
 
 @dataclass(frozen=True)

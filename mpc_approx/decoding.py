@@ -76,7 +76,8 @@ class Decoder:
             mask = np.ones_like(ids)
         # A cumulative sum, as a product: SPU has no cheap prefix sums.
         before = mask @ np.triu(np.ones((self._start, self._start), np.int32), 1)
-        logits, cache = self._forward(weights, ids, mask, before, self._cache(None, self._start), context)
+        empty = self._cache(None, self._start) if self.job.tokens > 1 else None
+        logits, cache = self._forward(weights, ids, mask, before, empty, context)
         state = self._pick(logits, noise, None)
         if self.job.tokens > 1:
             room = [(0, 0), (self._slots - 1 - self._start, 0)]
@@ -107,7 +108,7 @@ class Decoder:
         if self._encodes:
             options |= {"method": "decode", "encoder_outputs": context[:1], "encoder_attention_mask": context[1]}
         output = self.model(weights, ids, **options)
-        return output.logits[:, -1].astype(np.float32), [x for x in jax.tree.leaves(output.past_key_values) if x.ndim]
+        return output.logits[:, -1].astype(np.float32), [x for x in jax.tree.leaves(cache and output.past_key_values) if x.ndim]
 
     def _cache(self, past: list[Any] | None, slots: int) -> Any:
         """The cache as transformers wants it: empty, or `past` and one free slot."""

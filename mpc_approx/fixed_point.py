@@ -161,7 +161,7 @@ class Fixed:
         return (self * table).sum()
 
     def sum(self, keepdims: bool = False) -> Fixed:
-        return self.map(lambda a: a.sum(-1, keepdims=keepdims, dtype=a.dtype))
+        return Fixed(self.arithmetic, self.data.sum(-1, keepdims=keepdims, dtype=self.data.dtype), self.degree, self.secret)
 
     def map(self, rearrange: Callable[[Array], Array]) -> Fixed:
         """Applies a function that only moves, adds or zeroes elements, which is free."""
@@ -186,6 +186,10 @@ class Fixed:
         widths[axis] = (before, after, 0)
         return self.map(lambda a: lax.pad(a, np.zeros((), a.dtype), widths)) if before or after else self
 
+    def classify(self, bounds: np.ndarray) -> Fixed:
+        """A new last axis, one-hot for the interval between rising bounds that each value falls in."""
+        return intervals(self.column < bounds) if len(bounds) else self.constant(1).broadcast_to((*self.shape, 1))
+
     @property
     def column(self) -> Fixed:
         return self.reshape(*self.shape, 1)
@@ -201,6 +205,11 @@ def concatenate(parts: Sequence[Fixed], axis: int = -1) -> Fixed:
     arithmetic, degree = parts[0].arithmetic, max(part.degree for part in parts)
     data = arithmetic.xp.concatenate([part.at_degree(degree).data for part in parts], axis)
     return Fixed(arithmetic, data, degree, any(part.secret for part in parts))
+
+
+def intervals(below: Fixed) -> Fixed:
+    """From comparisons with n rising bounds, a one-hot over the n + 1 intervals. Joining a public column would cost."""
+    return below.padded(0, 1) - below.padded(1, 0) + (np.arange(below.shape[-1] + 1) == below.shape[-1])
 
 
 def together(step: Callable[..., Fixed], *operands: Sequence[Fixed]) -> list[Fixed]:

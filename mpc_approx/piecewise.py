@@ -124,7 +124,8 @@ class Piecewise(Kernel):
             below = magnitude.column < np.array(self.breaks[1:])
             inside = below.slice(-1).sum()
             sign = (2 * positive - 1) * inside if self.symmetry == "odd" else inside
-            inner = sign.gate(self._polynomial(magnitude, steps_to_one_hot(below)))
+            chosen = concatenate([below.slice(0, 1), below.slice(1) - below.slice(0, -1)])
+            inner = sign.gate(self._polynomial(magnitude, chosen))
         tails = _line(self.left, 1 - positive, negative_part) + _line(self.right, positive, relu)
         return inner + tails
 
@@ -222,11 +223,6 @@ def as_floating(x: Array) -> Array:
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         raise UsageError(f"Kernels take real numbers, not {x.dtype}. Pass the real and imaginary parts separately.")
     return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(np.float32)
-
-
-def steps_to_one_hot(below: Fixed) -> Fixed:
-    """Marks the first 1 of a last axis that reads 0, …, 0, 1, …, 1."""
-    return concatenate([below.slice(0, 1), below.slice(1) - below.slice(0, -1)]) if below.shape[-1] > 1 else below
 
 
 def _line(line: Line, active: Fixed, gated_x: Fixed) -> Any:

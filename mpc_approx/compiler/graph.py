@@ -141,7 +141,7 @@ class Builder:
         node = Node(primitive.name, tuple(inputs), params, aval.shape, aval.dtype, sources, primitive, result, **place)
         if getattr(node.kernel, "pending", False):  # Each call site is counted, and may meet its own rule.
             return node
-        return self._made.setdefault((primitive, node.inputs, _hashable(params), result), node)
+        return self._made.setdefault((primitive, node.inputs, hashable(params), result), node)
 
     def bind(self, primitive: Any, *inputs: Node, result: int = 0, **params: Any) -> Node:
         avals = primitive.abstract_eval(*(node.aval for node in inputs), **params)[0]
@@ -180,11 +180,11 @@ class Builder:
         return x if factor == 1 else self.bind(lax.mul_p, x, self.literal(factor, x.dtype))
 
 
-def _hashable(value: Any) -> Any:
+def hashable(value: Any) -> Any:
     if isinstance(value, dict):
-        return tuple((key, _hashable(each)) for key, each in sorted(value.items()))
+        return tuple((key, hashable(each)) for key, each in sorted(value.items()))
     if isinstance(value, list | tuple):
-        return tuple(map(_hashable, value))
+        return tuple(map(hashable, value))
     try:
         hash(value)
     except TypeError:
@@ -230,7 +230,7 @@ class Graph:
     def evaluate(self, operands: Sequence[Any], step: Callable[[Node, list[Any]], list[Any]] = Node.apply) -> list[Any]:
         """Runs the graph in JAX. `step` computes all results of a node's primitive."""
         values: dict[Node, Any] = dict(zip(self.inputs, operands, strict=True))
-        order = in_order(self.outputs, skip=lambda node: node.is_constant or node in values)
+        order = in_order(self.outputs, skip=lambda node: node in values or node.is_constant)
         uses = collections.Counter([*(each for node in order for each in node.inputs), *self.outputs])
         several: dict[Any, list[Any]] = {}
 
@@ -241,7 +241,7 @@ class Graph:
             return values[node] if uses[node] else values.pop(node)
 
         for node in order:
-            arguments, call = [take(each) for each in node.inputs], (node.primitive, node.inputs, _hashable(node.params))
+            arguments, call = [take(each) for each in node.inputs], (node.primitive, node.inputs, hashable(node.params))
             results = several.get(call) or step(node, arguments)
             if len(results) > 1:
                 several[call] = results

@@ -12,7 +12,8 @@ from mpc_approx.compiler import host
 from mpc_approx.compiler.graph import Builder, Graph, Node
 from mpc_approx.compiler.simplify import scaled
 from mpc_approx.kernels.rows import compact
-from mpc_approx.kernels.softmax import LogSoftmax, Softmax, visible_spans
+from mpc_approx.kernels.softmax import LogSoftmax, Softmax
+from mpc_approx.kernels.spans import visible_spans
 
 # Below any score, while hundreds of such masks still add up within the ring. SPU would saturate −inf at its very edge.
 _MASK = 2.0**30

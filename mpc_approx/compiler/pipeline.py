@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mpc_approx import hijack
@@ -124,8 +123,3 @@ def warn_of_public_weights(graph: Graph) -> None:
                 )
                 warnings.warn(message, ApproximationWarning, stacklevel=2)
                 return
-
-
-def run(graph: Graph, arrays: Sequence[Any]) -> list[Any]:
-    """Evaluates a graph on arrays that may still be in half precision."""
-    return graph.evaluate([x if getattr(x, "dtype", None) == node.dtype else jnp.asarray(x, node.dtype) for x, node in zip(arrays, graph.inputs, strict=True)])

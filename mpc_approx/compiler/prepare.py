@@ -12,6 +12,7 @@ import numpy as np
 
 from mpc_approx.compiler import hoist, pipeline
 from mpc_approx.compiler.choose import scope_name
+from mpc_approx.compiler.emit import emit
 from mpc_approx.compiler.graph import PUBLIC, SECRET, WEIGHT, Graph, Node
 from mpc_approx.errors import UsageError
 from mpc_approx.ledger import Ledger
@@ -83,7 +84,7 @@ class Program:
             )
         arrays = [*(shared[name] for name in plan.shared), *(x for x in jax.tree.leaves(inputs) if not isinstance(x, str))]
         with jax.named_scope(scope_name(_FINAL)):
-            return plan.trace.unflatten(pipeline.run(plan.graph, arrays))
+            return plan.trace.unflatten(emit(plan.graph, arrays))
 
 
 def _derive(program: Program, inputs: tuple[Any, ...], weights: Any) -> dict[str, np.ndarray]:

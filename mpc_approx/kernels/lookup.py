@@ -12,7 +12,6 @@ import numpy as np
 from mpc_approx.cost import Cost, price, secret_slice_price
 from mpc_approx.fixed_point import Array, Fixed, concatenate
 from mpc_approx.kernels.matmul import weighted_rows
-from mpc_approx.piecewise import steps_to_one_hot
 from mpc_approx.primitive import Replacement
 
 _BIT = price("compare") + price("convert_bit")
@@ -36,10 +35,7 @@ def _one_hot_cost(size: int, count: int) -> Cost:
 
 def _digit(index: Fixed, size: int, unit: int) -> tuple[Fixed, Fixed]:
     """index // unit as a one-hot of this size, and the remainder."""
-    last = index.constant(1).broadcast_to((*index.shape, 1))
-    if size == 1:
-        return last, index
-    hot = steps_to_one_hot(concatenate([index.column < np.arange(1, size) * unit, last]))
+    hot = index.classify(np.arange(1, size) * unit)
     return hot, index - hot.pick(np.arange(size) * unit)
 
 

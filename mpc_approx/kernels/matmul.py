@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from mpc_approx.fixed_point import Array, Fixed, concatenate
+from mpc_approx.fixed_point import Array, Fixed, concatenate, truncate_together
+from mpc_approx.kernels.spans import Span, from_blocks, to_blocks
 from mpc_approx.primitive import Kernel
 
 # Merging g products saves messages but multiplies local work by g. These bound the multiply-adds that the last saved
@@ -50,10 +52,13 @@ def weighted_rows(weights: Fixed, rows: Fixed) -> Fixed:
 
 @dataclass(frozen=True)
 class Matmul(Kernel):
-    """`lax.dot_general`. With `order_only` the result stays at double scale, which is all that an argmax needs."""
+    """`lax.dot_general`."""
 
     dimensions: Any
+    # Leave the result at double scale, which is all that an argmax needs.
     order_only: bool = False
+    # Only these blocks of the result are read, so the rest need no truncation.
+    spans: tuple[Span, ...] = ()
 
     @property
     def name(self) -> str:
@@ -76,6 +81,8 @@ class Matmul(Kernel):
             swap = b_is_larger == (len(larger.shape) - 1 in summed)
             product = self._multiply(right, left).transposed if swap else self._multiply(left, right)
         product = product.reshape(*(a.shape[axis] for axis in a_stack), *a_shape, *b_shape)
+        if self.spans and product.arithmetic.oblivious:
+            return from_blocks(truncate_together(to_blocks(product, self.spans)), self.spans, product.shape[-1])
         return product.relabelled(1) if self.order_only else product
 
     def _multiply(self, left: Fixed, right: Fixed) -> Fixed:
@@ -85,7 +92,12 @@ class Matmul(Kernel):
 
         def blocks(x: Fixed) -> list[Fixed]:
             rows = max(BLOCK_SIZE // x.shape[1], 1)
-            return [x.slice(i, min(i + rows, x.shape[0]), axis=0) for i in range(0, x.shape[0], rows)]
+            if rows >= x.shape[0]:
+                return [x]
+            # XLA would merge plain slices again, and so copy the whole operand after all.
+            starts = {x.constant(i): min(rows, x.shape[0] - i) for i in range(0, x.shape[0], rows)}
+            cut = lax.dynamic_slice_in_dim
+            return [x.map(functools.partial(cut, start_index=i.data.astype(jnp.uint32), slice_size=n)) for i, n in starts.items()]
 
         grid = [[a.native_matmul(b.transposed, truncate=False) for b in blocks(right)] for a in blocks(left)]
         return concatenate([concatenate(row) for row in grid], axis=0)

@@ -8,8 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from mpc_approx import catalogue
-from mpc_approx.fixed_point import MAX_SHIFT, Fixed, concatenate, negative_together, sum_of_products
-from mpc_approx.piecewise import steps_to_one_hot
+from mpc_approx.fixed_point import MAX_SHIFT, Fixed, concatenate, intervals, negative_together, sum_of_products, together
 
 POWERS = {"reciprocal": -1.0, "rsqrt": -0.5}
 
@@ -27,8 +26,7 @@ class Octaves:
         small, large = 2.0 ** e[:-1][e[:-1] < 0], 2.0 ** e[:-1][e[:-1] >= 0]
         differences = [x.column - x.fine_constant(small)] if len(small) else []
         differences += [x.truncated.column - large] if len(large) else []
-        last = x.constant(1).broadcast_to((*x.shape, 1))
-        self.one_hot = steps_to_one_hot(concatenate([*(negative_together(differences) if differences else []), last]))
+        self.one_hot = intervals(concatenate(negative_together(differences))) if differences else x.classify(large)
 
         # A factor below 2^-MAX_SHIFT may not be encodable, so the largest values are scaled in two steps.
         terms = [(x, self.pick(lambda e: 2.0**-e * (e <= 0)))] if low < 0 else []
@@ -46,6 +44,24 @@ class Octaves:
 
     def log(self) -> Fixed:
         return self.of_mantissa("log") + self.pick(lambda e: e * math.log(2))
+
+
+def reciprocal_by_iteration(x: Fixed, high: float) -> Fixed:
+    """1/x on [1, high] to 6e-4 with no comparison, which takes the fewest messages up to a `high` of about 30.
+
+    Goldschmidt's method: multiplying d in [a, b] by a + b − d narrows it to [a·b, (a + b)²/4], and r follows.
+    """
+    ranges = [(0.99, 1.01 * high)]
+    while len(ranges) < 3 or ranges[-1][1] / ranges[-1][0] > 1.0012:
+        ranges.append((math.prod(ranges[-1]), sum(ranges[-1]) ** 2 / 4))
+    # Each step squares the scale. This one, applied in the first, makes d end at 1.
+    scale = (sum(ranges[-1]) / 2) ** -(0.5 ** (len(ranges) - 2))
+    r = (scale * sum(ranges[0]) - x * scale).truncated
+    d = (x * r).truncated
+    for ends in ranges[1:-2]:
+        r, d = together(lambda a, b: (a * b).truncated, [r, d], [scale * sum(ends) - d] * 2)
+        scale *= scale
+    return (r * (scale * sum(ranges[-2]) - d)).truncated
 
 
 def power_by_bisection(x: Fixed, function: str, low: int, high: int) -> Fixed:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,35 +11,18 @@ import numpy as np
 from jax import lax
 
 from mpc_approx import catalogue
-from mpc_approx.fixed_point import Array, Fixed, concatenate, together, truncate_together
-from mpc_approx.kernels.octaves import Octaves
+from mpc_approx.fixed_point import Array, Fixed, together, truncate_together
+from mpc_approx.kernels.octaves import Octaves, reciprocal_by_iteration
+from mpc_approx.kernels.spans import Span, from_blocks, to_blocks
 from mpc_approx.kernels.tournament import maxima
 from mpc_approx.primitive import Replacement
-
-# Rows `start:stop` hold nothing but zeros outside the columns `first:last`.
-Span = tuple[int, int, int, int]
 
 MAX_ROW = 2**20
 # Finite in float32, and so is its difference from any score. SPU saturates it.
 _LOWEST = -1e38
 # Over longer rows, 1/sum would keep too few digits, so it is scaled up by this much and the product down.
 _LONG_ROW = 1024
-# Eight steps cover a triangle with 56% of its square. More would save little and lengthen compilation.
-_MAX_SPANS = 8
-
-
-def visible_spans(visible: np.ndarray) -> tuple[Span, ...]:
-    """Blocks that cover the entries of the last two axes that are ever visible, if that leaves any out."""
-    visible = np.atleast_2d(visible)
-    visible = visible.any(tuple(range(visible.ndim - 2)))
-    rows, columns = visible.shape
-    spans: list[Span] = []
-    for start, stop in itertools.pairwise(np.unique(np.linspace(0, rows, _MAX_SPANS + 1).astype(int)).tolist()):
-        seen = np.flatnonzero(visible[start:stop].any(0))
-        first, last = (int(seen[0]), int(seen[-1]) + 1) if len(seen) else (0, 1)
-        merges = spans and spans[-1][2:] == (first, last)
-        spans.append((spans.pop()[0] if merges else start, stop, first, last))
-    return () if spans == [(0, rows, 0, columns)] else tuple(spans)
+_SHORT_ROW = 32
 
 
 @dataclass(frozen=True)
@@ -74,31 +56,27 @@ class Softmax(Replacement):
         boost = _LONG_ROW if x.shape[-1] > _LONG_ROW else 1
 
         def reciprocal(total: Fixed) -> Fixed:
+            if x.shape[-1] <= _SHORT_ROW and self.choice != "precise":
+                return reciprocal_by_iteration(total, x.shape[-1])
             octaves = _octaves(total, x.shape[-1])
             return (octaves.of_mantissa("reciprocal") * octaves.pick(lambda e: boost * 2.0**-e)).truncated
 
         blocks = together(lambda e, r: (e * r * (1 / boost)).truncated, exps, together(reciprocal, totals))
-        if not self.spans:
-            return blocks[0]
-        rows = [block.padded(first, x.shape[-1] - last) for block, (*_, first, last) in zip(blocks, self.spans, strict=True)]
-        return concatenate(rows, axis=-2)
+        return from_blocks(blocks, self.spans, x.shape[-1])
 
     def _exponentials(self, x: Fixed, where: Fixed | None) -> tuple[list[Fixed], list[Fixed]]:
         """For each block, the rows' maxima, and exp(x − maximum) at degree 2."""
         if not x.arithmetic.oblivious:  # SPU does the same when it encodes a number.
             x = x.map(lambda a: jnp.clip(jnp.nan_to_num(a.astype(x.data.dtype)), _LOWEST, -_LOWEST))
-        blocks = self._blocks(x)
+        blocks = to_blocks(x, self.spans)
         if where is not None:
-            blocks = together(lambda a, shown: shown.gate(a) + (1 - shown) * _LOWEST, blocks, self._blocks(where))
+            blocks = together(lambda a, shown: shown.gate(a) + (1 - shown) * _LOWEST, blocks, to_blocks(where, self.spans))
         tops = maxima(blocks)
         half_exp = catalogue.half_exp(self.choice or "default", x.shape[-1]).stretched(self.scale)
         halves = together(lambda a, top: half_exp.circuit(a - top), blocks, tops)
         if where is not None:  # In a row that is all hidden, every entry equals the maximum.
-            halves = together(Fixed.gate, self._blocks(where), halves)
+            halves = together(Fixed.gate, to_blocks(where, self.spans), halves)
         return tops, together(lambda half: half * half, halves)
-
-    def _blocks(self, x: Fixed) -> list[Fixed]:
-        return [x.slice(start, stop, axis=-2).slice(first, last) for start, stop, first, last in self.spans] or [x]
 
     def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:
         change = result * (tangents[0] - (result * tangents[0]).sum(-1, keepdims=True))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,39 +17,38 @@ def maxima(blocks: Sequence[Fixed]) -> list[Fixed]:
     """The maximum along the last axis of each block, with that axis kept."""
     if not blocks[0].arithmetic.oblivious:
         return [block.map(lambda a: a.max(-1, keepdims=True)) for block in blocks]
-    teams = [list(blocks)]
-    while any(block.shape[-1] > 1 for block in teams[0]):
-        teams = _round(teams)
-    return teams[0]
+    return _knockout([list(blocks)])[0]
 
 
 def first_maximum(x: Fixed) -> Fixed:
     """The index of the first maximum along the last axis."""
-    teams = [[x], [x.constant(np.arange(x.shape[-1])).broadcast_to(x.shape)]]
-    while teams[0][0].shape[-1] > 1:
-        teams = _round(teams)
-    return teams[1][0].reshape(*x.shape[:-1])
+    indices = x.constant(np.arange(x.shape[-1])).broadcast_to(x.shape)
+    return _knockout([[x], [indices]])[1][0].reshape(*x.shape[:-1])
 
 
-def _round(teams: list[list[Fixed]]) -> list[list[Fixed]]:
+def _knockout(teams: list[list[Fixed]]) -> list[list[Fixed]]:
     """Plays neighbours against each other. `teams[0]` decides, and the other teams follow its winners."""
-    blocks = teams[0]
-    size = _match_size(sum(math.prod(block.shape) for block in blocks), max(block.shape[-1] for block in blocks))
-    playing = [block.shape[-1] // size * size for block in blocks]
-    lines = [
-        concatenate([block.slice(0, count).reshape(-1) for block, count in zip(team, playing, strict=True) if count])
-        for team in teams
-    ]
-    result = []
-    for team, winners in zip(teams, _play(lines, size), strict=True):
-        advanced, start = [], 0
-        for block, count in zip(team, playing, strict=True):
-            stop = start + math.prod(block.shape[:-1]) * count // size
-            won = [winners.slice(start, stop).reshape(*block.shape[:-1], -1)] if count else []
-            advanced.append(concatenate(won + ([block.slice(count)] if count < block.shape[-1] else [])))
-            start = stop
-        result.append(advanced)
-    return result
+    rows = np.array([math.prod(block.shape[:-1]) for block in teams[0]])
+    while (widths := np.array([block.shape[-1] for block in teams[0]])).max() > 1:
+        size = _match_size(rows @ widths, widths.max())
+        playing = widths // size * size
+        lines = [concatenate([block.slice(0, n).reshape(-1) for block, n in zip(team, playing.tolist(), strict=True) if n]) for team in teams]
+        lines, left = _play(lines, size), playing // size
+        # While no entry sits a round out, the winners are already in line for the next.
+        while np.all(playing == widths) and left.max() > 1 and not np.any(left % (size := _match_size(rows @ left, left.max()))):
+            lines, left = _play(lines, size), left // size
+        ends = list(itertools.pairwise([0, *np.cumsum(rows * left).tolist()]))
+        teams = [
+            [_advance(block, n, line, *span) for block, n, span in zip(team, playing.tolist(), ends, strict=True)]
+            for team, line in zip(teams, lines, strict=True)
+        ]
+    return teams
+
+
+def _advance(block: Fixed, played: int, winners: Fixed, start: int, stop: int) -> Fixed:
+    """A block's winners, then its entries that had no match."""
+    won = [winners.slice(start, stop).reshape(*block.shape[:-1], -1)] if played else []
+    return concatenate(won + ([block.slice(played)] if played < block.shape[-1] else []))
 
 
 def _play(lines: list[Fixed], size: int) -> list[Fixed]:
@@ -68,7 +68,7 @@ def _play(lines: list[Fixed], size: int) -> list[Fixed]:
     return [sum((next(gains).relabelled(team[0].degree) for _ in won), team[0]) for team in seats]
 
 
-def _match_size(entries: int, width: int) -> int:
+def _match_size(entries: Any, width: Any) -> int:
     """All-against-all matches take fewer rounds but more comparisons, which pays only for few entries."""
 
     def weight_per_halving(size: int) -> float:

@@ -1,0 +1,1 @@
+"""Measurements beside the best peers. docs/performance.md gives the commands and the figures."""
