@@ -18,9 +18,12 @@ if TYPE_CHECKING:
     from mpc_approx.policy import Policy
     from mpc_approx.profiling import profile
     from mpc_approx.quality import check
+    from mpc_approx.reports.page import write_report
+    from mpc_approx.reports.terminal import show
     from mpc_approx.runtime.session import Session
 
 __version__ = "0.1.0"
+DEFAULT_MODEL = "openai-community/gpt2"
 __all__ = [
     "ApproximationWarning",
     "Generator",
@@ -39,6 +42,8 @@ __all__ = [
     "load",
     "prepare",
     "profile",
+    "show",
+    "write_report",
 ]
 
 # Each name is imported on first use, so that `--help` and the kernels load nothing that they do not need.
@@ -55,6 +60,8 @@ _HOMES = {
     "prepare": "compiler.prepare",
     "profile": "profiling",
     "Session": "runtime.session",
+    "show": "reports.terminal",
+    "write_report": "reports.page",
 }
 
 

@@ -15,9 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpc_approx.errors import UsageError
-from mpc_approx.models import Model
+from mpc_approx.models.model import MAX_BATCH, Model
 
-MAX_BATCH = 256
 MAX_TOP_K = 256
 
 

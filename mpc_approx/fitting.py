@@ -83,7 +83,7 @@ def search(target: Target, price: Price = lambda cost: (cost.bytes, cost.message
         if len(fits) > 2 and fits[-1].breaks == fits[-2].breaks:
             break  # No tail moves with its share.
     fits = [each for each in fits if price(each.cost) <= price(cheapest.cost)]
-    return min(fits, key=lambda each: _sample_error(each, target) if target.samples else each.max_error)
+    return min(fits, key=lambda each: sample_error(each, target) if target.samples else each.max_error)
 
 
 def histogram(samples: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
@@ -220,13 +220,14 @@ def _greedy_cuts(frame: Frame, degree: int, share: float) -> Iterator[float]:
         yield start
 
 
-def _sample_error(candidate: Piecewise, target: Target) -> float:
+def sample_error(candidate: Piecewise, target: Target) -> float:
+    """The mean square error on the target's samples."""
     assert target.samples is not None
     x, weights = target.samples
     inside = (x >= target.low) & (x <= target.high)
     reals, x = Reals(np.float64, np), x[inside]
     errors = (reals.store(candidate.circuit(reals.load(x)), np.float64) - target(x)) / target.scale(x)
-    return float(weights[inside] @ errors**2)
+    return float(weights[inside] @ errors**2 / weights.sum())
 
 
 def _price(objective: str, elements: int) -> Price:

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mpc_approx import files, memory, versions
+from mpc_approx import DEFAULT_MODEL, files, memory, versions
 from mpc_approx.compiler.prepare import Prepared, prepare
 from mpc_approx.cost import Cost
 from mpc_approx.decoding import Decoder, Job, end_tokens
@@ -21,7 +21,6 @@ from mpc_approx.models import Model, load
 from mpc_approx.policy import Policy, as_policy
 from mpc_approx.runtime.session import Compiled, Session, Shared
 
-DEFAULT_MODEL = "openai-community/gpt2"
 # Called with what is being done, the tokens made, and the tokens asked for.
 Progress = Callable[[str, int, int], None]
 
@@ -130,7 +129,10 @@ class Generator:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self.session.abort() if error and self._owns_session else None if error else self.close()
+        if not error:
+            self.close()
+        elif self._owns_session:
+            self.session.abort()
 
     def close(self) -> None:
         if self._owns_session:

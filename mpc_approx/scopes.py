@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,3 +28,9 @@ def module_path(scopes: Iterable[str]) -> str:
         elif not name.startswith(POLICY):
             path.append(name)
     return "/".join(filter(None, path))
+
+
+def layer_of(path: str) -> str:
+    """The numbered block that holds a module, such as "transformer/h/3", or else the module itself."""
+    block = re.match(r"(.*?/)?([A-Za-z]\w*_)?\d+(?=/|$)", path)
+    return block.group() if block else path or "(top level)"

@@ -63,6 +63,11 @@ class Node:
         return scopes.module_path(self.scopes)
 
     @property
+    def kind(self) -> str:
+        """What reports call the operation that this node is, or is part of."""
+        return self.part_of or (self.kernel.name if self.kernel else {"dot_general": "matmul"}.get(self.op, self.op))
+
+    @property
     def is_float(self) -> bool:
         return bool(jnp.issubdtype(self.dtype, jnp.floating))
 

@@ -19,7 +19,7 @@ from mpc_approx.primitive import Kernel
 _MAX_MERGED_WORK = 2**22
 _MAX_MERGED_SIZE = 2**18
 # SPU copies an operand for some products. Blocks of this many elements keep the copies small.
-BLOCK_SIZE = 2**22
+BLOCK_SIZE = 2**23
 
 
 def stacked_matmul(a: Fixed, b: Fixed) -> Fixed:

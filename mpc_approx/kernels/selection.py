@@ -17,7 +17,7 @@ from mpc_approx.kernels.tournament import first_maximum, maxima
 from mpc_approx.primitive import Replacement
 
 # Long rows first play in groups of this size without carrying indices, which saves a product per entry.
-_GROUP = 32
+_GROUP = 16
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from mpc_approx.errors import UsageError, require_choice
 from mpc_approx.models import checkpoint, fidelity
 
 DTYPES = ("float32", "float16", "bfloat16")
+MAX_BATCH = 256
 
 
 def load(name: str | Path, *, dtype: str = "float32", weights: str | Path | None = None) -> Model:
@@ -130,10 +131,14 @@ class Model:
         with fidelity.true_rotary(self.config, sys.modules[self._class.__module__], positions or self.max_length):
             return getattr(self.flax, method)(*args, params=fidelity.with_tied(self.config, self.flax.params_shape_tree, weights), **kwargs)
 
-    def logits(self, weights: Any, inputs: Any, decoder_ids: Any = None) -> Any:
-        """The main output for token ids or images, with no padding."""
-        extra = {} if decoder_ids is None else {"decoder_input_ids": decoder_ids}
+    def logits(self, weights: Any, inputs: Any, decoder_ids: Any = None, mask: Any = None) -> Any:
+        """The main output for token ids or images."""
+        extra = {key: x for key, x in (("decoder_input_ids", decoder_ids), ("attention_mask", mask)) if x is not None}
         return self(weights, inputs, positions=inputs.shape[1], return_dict=True, **extra)[0]
+
+    def require_length(self, length: int, batch: int = 1) -> None:
+        if not (1 <= length <= self.max_length and 1 <= batch <= MAX_BATCH):
+            raise UsageError(f"The length must be from 1 to {self.max_length} tokens, and the batch from 1 to {MAX_BATCH}.")
 
     def encode(self, text: str) -> np.ndarray:
         if not isinstance(text, str) or not text.strip():
@@ -146,6 +151,16 @@ class Model:
         if not ids.size or ids.max() >= self.config.vocab_size:
             raise UsageError("The tokenizer gives no ids, or ids beyond the model's vocabulary. Use the model's own tokenizer.")
         return ids
+
+    def encode_rows(self, text: str, length: int, count: int) -> np.ndarray:
+        """The first `count` rows of `length` tokens, or as many as the text fills."""
+        length = min(length, self.max_length)
+        self.require_length(length, count)
+        ids = np.array(self.tokenizer(text[: 100 * length * count], verbose=False)["input_ids"], np.int32)
+        if len(ids) < 2 or not text.strip():
+            raise UsageError("The text is empty or a single token. Give a longer one.")
+        length = min(length, len(ids))
+        return ids[: min(count, len(ids) // length) * length].reshape(-1, length)
 
     def decode(self, ids: Any) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -1,0 +1,3 @@
+from mpc_approx.cli import main
+
+raise SystemExit(main())

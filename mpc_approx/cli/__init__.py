@@ -1,0 +1,50 @@
+"""The `mpc-approx` command. Each subcommand imports the library only when it runs, so `--help` is quick."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from mpc_approx import __version__, versions
+from mpc_approx.cli import calibrate, certificate, check, fit, generate, party, profile
+from mpc_approx.cli.common import say
+from mpc_approx.errors import ApproximationWarning, RunError, UsageError
+
+COMMANDS = (generate, fit, calibrate, check, profile, party, certificate)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exits with 0, or with 1 for a failed check, 2 for bad input, 3 for a failed run and 130 after Ctrl-C."""
+    parser = argparse.ArgumentParser(prog="mpc-approx", description="Fast, correct transformer inference on SecretFlow's SPU.")
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        summary = (command.__doc__ or "").splitlines()[0]
+        subparser = subparsers.add_parser(command.__name__.rpartition(".")[2], help=summary, description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+        subparser.set_defaults(run=command.run)
+        command.add_arguments(subparser)
+    options = parser.parse_args(arguments)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("default", ApproximationWarning)
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            versions.require("python", "jax")
+            return options.run(options) or 0
+    except (UsageError, RunError) as error:
+        say(f"error: {error}")
+        return 2 if isinstance(error, UsageError) else 3
+    except MemoryError:
+        say("error: Out of memory. Use a smaller model or input.")
+        return 3
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,70 @@
+"""Continue a prompt on three SPU parties, with the prompt and the weights secret.
+
+Several prompts run as one batch. Example:
+
+  mpc-approx generate "I enjoy walking with my cute dog" --tokens 10
+"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from mpc_approx.cli import common
+from mpc_approx.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_request(parser)
+    common.add_model(parser)
+    parser.add_argument("--dtype", default="float32", choices=("float32", "float16", "bfloat16"), help="of the model's blocks (default: float32)")
+    parser.add_argument("--policy", default="default", help="fast, default, precise, or a saved policy")
+
+
+def add_request(parser: argparse.ArgumentParser) -> None:
+    common.add_prompts(parser)
+    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="sample at this temperature (default: 0, greedy)")
+    parser.add_argument("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")
+    parser.add_argument("--seed", type=int, metavar="N", help="make sampling repeatable")
+    parser.add_argument("--pad-to", type=int, default=0, metavar="N", help="pad prompts to N tokens, to keep their length secret")
+    parser.add_argument("--stream", action="store_true", help="show the text as it is made")
+    parser.add_argument("--stop-early", action="store_true", help="stop at the end of the text; the other parties learn its length")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    common.add_json(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    prompts = common.prompts(options)
+    if not prompts or not all(prompt.strip() for prompt in prompts):
+        raise UsageError('The prompt is empty. Give some text, as in: mpc-approx generate "Once upon a time"')
+    with common.progress(options.quiet, bar=not options.stream) as progress:
+        progress("Loading the model", 0, options.tokens)
+        from mpc_approx.generation import Generator
+        from mpc_approx.recipes import read_policy
+
+        policy = read_policy(options.policy)
+        with Generator(options.model, dtype=options.dtype, policy=policy, progress=None if options.stream else progress) as generator:
+            result = request(generator, prompts[0] if len(prompts) == 1 else prompts, options)
+    show(generator.model, prompts, result, options)
+
+
+def settings(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in ("tokens", "temperature", "top_k", "seed", "pad_to", "stop_early")}
+
+
+def request(generator: Any, prompt: str | list[str], options: argparse.Namespace) -> Any:
+    def stream(text: Any) -> None:
+        common.say(" | ".join([text] if isinstance(text, str) else text).replace("\n", "\\n"))
+
+    return generator.generate(prompt, stream=stream if options.stream else None, **settings(options))
+
+
+def show(model: Any, prompts: list[str], result: Any, options: argparse.Namespace) -> None:
+    from mpc_approx.reports import tables, terminal
+
+    if options.json:
+        return common.print_json(result)
+    for prompt, text in zip(prompts, [result.text] if isinstance(result.text, str) else result.text, strict=True):
+        print(terminal.plain(text if model.config.is_encoder_decoder else prompt + text))
+    traffic = f"{tables.size(result.bytes)} sent by all parties, {result.messages:,} messages"
+    print(f"\n{traffic}, {result.seconds:.1f} seconds, after {result.setup_seconds:.1f} seconds of set-up", flush=True)

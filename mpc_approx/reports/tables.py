@@ -1,0 +1,111 @@
+"""Each result as tables of text, which the terminal and the HTML report both show."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mpc_approx.calibration import Calibration
+    from mpc_approx.frontier import Point
+    from mpc_approx.profiling import Profile, Usage
+    from mpc_approx.quality import Check
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    # A heading that starts with ">" marks a column of numbers.
+    headings: list[str] = field(default_factory=list)
+    rows: list[list[str]] = field(default_factory=list)
+    note: str = ""
+
+
+def number(value: float | None, form: str = ".3g") -> str:
+    return "" if value is None else format(value, form)
+
+
+def size(count: float) -> str:
+    unit, scale = next(((unit, scale) for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= scale), ("B", 1))
+    return f"{count / scale:,.{1 if count >= 10 * scale else 2}f} {unit}" if scale > 1 else f"{count:.0f} B"
+
+
+def of_result(result: Any) -> list[Table]:
+    return of_check(result) if hasattr(result, "faults") else of_profile(result)
+
+
+def of_check(check: Check) -> list[Table]:
+    stages = [
+        [name, number(m.mean_kl, ".1e"), number(m.top_agreement, ".1%"), number(m.perplexity, ".5g"), number(m.max_error)]
+        for name, m in check.stages.items()
+    ]
+    texts = [
+        Table(
+            f"After the prompt: {prompt}",
+            ["Stage", "Continuation", ">First difference", ">Margin", "Verdict"],
+            [[t.stage, t.text, number(t.first_difference, "d"), number(t.margin, ".3f"), t.verdict] for t in check.texts if t.prompt == prompt],
+        )
+        for prompt in dict.fromkeys(text.prompt for text in check.texts)
+    ]
+    layers = [[each.name, number(each.error, ".1e"), each.operation, number(each.largest), number(each.limit), f"{each.headroom_bits:.1f}", size(each.bytes)] for each in check.layers]
+    faults = [
+        Table(f"Fault: {fault.cause}", note=f"In {fault.layer or 'the model'}, at {fault.operation or 'its output'}. {fault.explanation}\nRemedy: {fault.remedy}")
+        for fault in check.faults
+    ]
+    return [
+        Table("Stages against exact float32", ["Stage", ">Mean KL", ">Same top token", ">Perplexity", ">Worst error"], stages),
+        *texts,
+        Table("Layers, in emulated fixed point", ["Layer", ">Error", "Tightest step", ">Largest", ">Limit", ">Spare bits", ">Bytes"], layers),
+        *_operations(check.replaced, check.remaining),
+        *faults,
+        Table(f"{'PASS' if check.ok else 'FAIL'}: recipe {check.recipe}, judged at the stage {list(check.stages)[-1]}"),
+    ]
+
+
+def of_profile(profile: Profile) -> list[Table]:
+    sides = profile.baseline, profile.patched
+    headings = [f">{side.recipe} {what}" for what in ("bytes", "messages", "seconds") for side in sides]
+
+    def cells(usages: list[Usage | None]) -> list[str]:
+        forms: dict[str, Any] = {"bytes": size, "messages": "{:,.0f}".format, "seconds": "{:,.2f}".format}
+        return [form(getattr(usage, what)) if usage else "" for what, form in forms.items() for usage in usages]
+
+    def breakdown(title: str, heading: str, parts: list[dict[str, Usage]]) -> Table:
+        names = dict.fromkeys(name for part in parts for name in part)
+        return Table(title, [heading, *headings], [[name, *cells([part.get(name) for part in parts])] for name in names])
+
+    totals = [
+        [side.recipe, *cells([side.total]), f"{side.lan_seconds:,.1f}", f"{side.wan_seconds:,.1f}", f"{side.peak_memory_bytes / 2**30:,.1f} GiB"]
+        for side in sides
+    ]
+    note = (
+        "Bytes are those that all three parties send, together. Messages are those of the busiest party. Seconds and memory "
+        "are for three parties on one machine. LAN (5 Gbit/s, 0.4 ms), WAN (400 Mbit/s, 40 ms) and memory are always estimates."
+    )
+    title = "Totals, measured on SPU" if profile.measured else "Totals, estimated from shapes"
+    return [
+        breakdown("By layer", "Layer", [side.by_layer for side in sides]),
+        breakdown("By operation", "Operation", [side.by_operation for side in sides]),
+        *_operations(profile.patched.replaced, profile.patched.remaining),
+        Table(title, ["Recipe", ">Bytes", ">Messages", ">Seconds", ">LAN s", ">WAN s", ">Peak memory"], totals, note),
+    ]
+
+
+def of_frontier(points: list[Point]) -> Table:
+    rows = [[point.design, f"{point.max_error:.1e}", f"{point.bytes:,.0f}", f"{point.messages:.0f}"] for point in points]
+    note = "Our errors are bounds on SPU. The peers' are from emulated fixed point, near the origin only."
+    return Table("Cost against error", ["Design", ">Max error", ">Bytes per element", ">Messages"], rows, note if len({point.design for point in points}) > 2 else "")
+
+
+def of_calibration(calibration: Calibration) -> Table:
+    rows = [
+        [each.path, each.function, *(number(x) for x in (each.lowest, each.quartiles[1], each.highest)), *(f"{x:.1e}" for x in (each.default_error, each.calibrated_error))]
+        for each in calibration.layers
+    ]
+    note = "Every party sees the policy, and learns from it roughly where each layer's inputs fall."
+    return Table("Inputs and their RMS error", ["Module", "Function", ">Lowest", ">Median", ">Highest", ">Default", ">Calibrated"], rows, note)
+
+
+def _operations(replaced: dict[str, int], remaining: list[str]) -> list[Table]:
+    counts = ", ".join(f"{count} × {name}" for name, count in replaced.items()) or "nothing"
+    return [Table("Replaced", note=counts), *([Table("Not replaced", note="\n".join(remaining))] if remaining else [])]
