@@ -20,8 +20,8 @@ EVERYWHERE = (-math.inf, math.inf)
 
 # Error budgets for the presets fast, default and precise.
 BUDGETS = {
-    "gelu": (5e-2, 2.1e-3, 1e-4),
-    "gelu_erf": (5e-2, 2.1e-3, 1e-4),
+    "gelu": (3e-3, 2.1e-3, 1e-4),
+    "gelu_erf": (3e-3, 2.1e-3, 1e-4),
     "quick_gelu": (1e-2, 2.1e-3, 1e-4),
     "silu": (2e-2, 2.6e-3, 1e-4),
     "mish": (2e-2, 2.6e-3, 2e-4),

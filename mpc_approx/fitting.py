@@ -23,7 +23,7 @@ OBJECTIVES = ("bytes", "messages", *NETWORKS)
 Price = Callable[[Cost], tuple[float, float]]
 
 # The tails first get nearly the whole budget, which leaves the polynomials the shortest interval.
-_TAIL_SHARES = (0.97, 0.9, 0.82, 0.74, 0.66, 0.58, 0.5, 0.4, 0.3, 0.2, 0.1)
+_TAIL_SHARES = tuple(np.geomspace(0.97, 0.1, 18))
 _SAMPLE_BINS = 512
 
 
@@ -64,34 +64,33 @@ def fit(
         raise UsageError("max_error and elements must be positive numbers, and floor must not be negative.")
     target = Target(fn, *_clip_domain(domain, format), max_error, floor if relative else None, format)
     if samples is not None:
-        target = dataclasses.replace(target, samples=histogram(samples))
+        target = dataclasses.replace(target, samples=_summarize(samples, target))
     target.check()
     price = _price(minimize, elements)
     return search(target, price) or _explain_failure(target)
 
 
-def search(target: Target, price: Price = lambda cost: (cost.bytes, cost.messages)) -> Piecewise | None:
+def search(target: Target, price: Price = lambda cost: (cost.bytes, round(cost.messages, 3))) -> Piecewise | None:
     """The cheapest fit that meets the target, made as accurate as that cost allows."""
-    best = _cheapest(target, price, _TAIL_SHARES[0]) or _cheapest(target, price, 0.3)
-    if best is None:
-        return None
-    design, cheapest = best
-    fits = [cheapest]
-    for share in _TAIL_SHARES if design.single else _TAIL_SHARES[:1] if target.samples else ():
-        for frame in filter(design.suits, target.frames(share)):
+    winners = _cheapest(target, price, _TAIL_SHARES[0]) or _cheapest(target, price, 0.3)
+    fits = list(winners.values())
+    for design in winners:
+        layouts = {(frame.start, frame.stop): frame for share in _TAIL_SHARES for frame in filter(design.suits, target.frames(share))}
+        for frame in list(layouts.values())[: None if design.single else int(target.samples is not None)]:
             fits += itertools.islice(design.fits(frame, favour_samples=target.samples is not None), 1)
-        if len(fits) > 2 and fits[-1].breaks == fits[-2].breaks:
-            break  # No tail moves with its share.
-    fits = [each for each in fits if price(each.cost) <= price(cheapest.cost)]
-    return min(fits, key=lambda each: sample_error(each, target) if target.samples else each.max_error)
+    fits = [each for each in fits if price(each.cost) <= price(fits[0].cost)]
+    return min(fits, key=lambda each: sample_error(each, target) if target.samples else each.max_error, default=None)
 
 
-def histogram(samples: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """Samples as at most `_SAMPLE_BINS` equally likely values."""
+def _summarize(samples: ArrayLike, target: Target) -> tuple[np.ndarray, np.ndarray]:
+    """The samples within the domain as equally likely values, for the mean square error."""
     values = np.asarray(samples, np.float64).ravel()
-    if not values.size or not np.isfinite(values).all():
-        raise UsageError("samples must hold at least one number, and no NaN or infinity. Remove those first.")
-    return np.quantile(values, (np.arange(_SAMPLE_BINS) + 0.5) / _SAMPLE_BINS), np.ones(_SAMPLE_BINS)
+    if not np.isfinite(values).all():
+        raise UsageError("The samples hold NaN or infinity. Remove those first.")
+    values = values[(values >= target.low) & (values <= target.high)]
+    if not values.size:
+        raise UsageError("No sample lies in the domain. Give inputs to the function, or widen the domain.")
+    return np.quantile(values, (np.arange(_SAMPLE_BINS) + 0.5) / _SAMPLE_BINS), np.eye(_SAMPLE_BINS) / math.sqrt(_SAMPLE_BINS)
 
 
 @dataclass(frozen=True)
@@ -167,18 +166,20 @@ class _Design:
         )
 
 
-def _cheapest(target: Target, price: Price, tail_share: float) -> tuple[_Design, Piecewise] | None:
-    best: tuple[_Design, Piecewise] | None = None
+def _cheapest(target: Target, price: Price, tail_share: float) -> dict[_Design, Piecewise]:
+    """The designs that meet the target at the least price, each with one fit."""
+    found: dict[_Design, Piecewise] = {}
+    lowest = (math.inf, math.inf)
 
     def could_win(design: _Design, frame: Frame) -> bool:
-        return best is None or price(design.least_cost(frame)) < price(best[1].cost)
+        least = price(design.least_cost(frame))
+        return least < lowest or (least == lowest and design.single)
 
     def attempt(design: _Design, frame: Frame) -> bool:
-        nonlocal best
-        found = next(design.fits(frame), None)
-        if found is not None and (best is None or price(found.cost) < price(best[1].cost)):
-            best = design, found
-        return found is not None
+        nonlocal lowest
+        for candidate in itertools.islice(design.fits(frame), 1):
+            found[design], lowest = candidate, min(lowest, price(candidate.cost))
+        return design in found
 
     frames = list(target.frames(tail_share))
     schemes: list[tuple[Scheme, range]] = [("square", range(2, MAX_DEGREE + 1, 2)), ("horner", range(MAX_DEGREE + 1))]
@@ -198,7 +199,7 @@ def _cheapest(target: Target, price: Price, tail_share: float) -> tuple[_Design,
                 if not design.single and not attempt(design, frame):
                     continue  # Rounding broke the budget, so leave it more room.
             break
-    return best
+    return {design: candidate for design, candidate in found.items() if price(candidate.cost) == lowest}
 
 
 def _greedy_cuts(frame: Frame, degree: int, share: float) -> Iterator[float]:
@@ -221,13 +222,10 @@ def _greedy_cuts(frame: Frame, degree: int, share: float) -> Iterator[float]:
 
 
 def sample_error(candidate: Piecewise, target: Target) -> float:
-    """The mean square error on the target's samples."""
     assert target.samples is not None
-    x, weights = target.samples
-    inside = (x >= target.low) & (x <= target.high)
-    reals, x = Reals(np.float64, np), x[inside]
+    (x, mixing), reals = target.samples, Reals(np.float64, np)
     errors = (reals.store(candidate.circuit(reals.load(x)), np.float64) - target(x)) / target.scale(x)
-    return float(weights[inside] @ errors**2 / weights.sum())
+    return float(np.sum((mixing @ errors) ** 2))
 
 
 def _price(objective: str, elements: int) -> Price:

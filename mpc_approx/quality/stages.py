@@ -48,7 +48,7 @@ class Stages:
         return [*(self.shared if weights is None else weights), *(jnp.asarray(x, node.dtype) for x, node in zip(inputs, nodes, strict=True))]
 
     def exact(self, inputs: Sequence[Any], watch: Watch | None = None) -> list[np.ndarray]:
-        return evaluate_exactly(self.traced, self.operands(inputs, self.weights), watch=watch)
+        return _evaluate_exactly(self.traced, self.operands(inputs, self.weights), watch=watch)
 
     def half(self, dtype: str, blocks: Sequence[str]) -> Run:
         """Exact functions, with every result in the chosen modules rounded to `dtype`. Flax's norms keep float32 inside."""
@@ -64,10 +64,10 @@ class Stages:
 
         def step(node: Node, operands: list[Any]) -> list[Any]:
             if node not in rounded:
-                return _exactly(node, operands)
+                return exactly(node, operands)
             # A model in half precision would mask with that type's minimum.
             operands = [jnp.clip(x, -largest, largest) if of.is_constant and of.is_float else x for x, of in zip(operands, node.inputs, strict=True)]
-            results = _exactly(node, [x.astype(dtype) if x.dtype == np.float32 and node.kind in ("matmul", "softmax") else x for x in operands])
+            results = exactly(node, [x.astype(dtype) if x.dtype == np.float32 and node.kind in ("matmul", "softmax") else x for x in operands])
             return [y.astype(dtype).astype(node.dtype) if jnp.issubdtype(y.dtype, jnp.floating) else y for y in results]
 
         return lambda inputs: [np.asarray(y) for y in graph.evaluate(self.operands(inputs, self.weights), step)]
@@ -94,7 +94,7 @@ class Stages:
             yield run
 
 
-def _exactly(node: Node, operands: list[Any]) -> list[Any]:
+def exactly(node: Node, operands: list[Any]) -> list[Any]:
     if getattr(node.kernel, "pending", False):
         return jax.tree.leaves(_jitted_exact(node.kernel, *operands))
     return node.apply(operands)
@@ -103,9 +103,9 @@ def _exactly(node: Node, operands: list[Any]) -> list[Any]:
 _jitted_exact = jax.jit(lambda kernel, *operands: kernel.exact(*operands), static_argnums=0)
 
 
-def evaluate_exactly(graph: Graph, operands: Sequence[Any], watch: Watch | None) -> list[np.ndarray]:
+def _evaluate_exactly(graph: Graph, operands: Sequence[Any], watch: Watch | None) -> list[np.ndarray]:
     def step(node: Node, arguments: list[Any]) -> list[Any]:
-        results = _exactly(node, arguments)
+        results = exactly(node, arguments)
         if watch:
             watch(node, arguments, results[node.result])
         return results

@@ -103,7 +103,7 @@ def of_calibration(calibration: Calibration) -> Table:
         for each in calibration.layers
     ]
     note = "Every party sees the policy, and learns from it roughly where each layer's inputs fall."
-    return Table("Inputs and their RMS error", ["Module", "Function", ">Lowest", ">Median", ">Highest", ">Default", ">Calibrated"], rows, note)
+    return Table("Inputs, and each layer's estimated share of the KL divergence", ["Module", "Function", ">Lowest", ">Median", ">Highest", ">Default", ">Calibrated"], rows, note)
 
 
 def _operations(replaced: dict[str, int], remaining: list[str]) -> list[Table]:

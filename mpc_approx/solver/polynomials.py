@@ -62,19 +62,21 @@ class Interval:
         return origin, result.x[-1]
 
     def favour_samples(self, series: np.ndarray, limit: float, keep_top: bool) -> np.ndarray:
-        """Lowers the mean square error on the target's samples, keeping the worst error within `limit`."""
-        assert self.frame.target.samples is not None
-        x, weights = self.frame.target.samples
-        x = x if self.frame.symmetry == "none" else np.abs(x)
-        inside = (x >= self.start) & (x < self.stop)
-        if not weights[inside].sum():
+        """Lowers the error on the target's samples, keeping the worst error within `limit`."""
+        target, symmetry = self.frame.target, self.frame.symmetry
+        assert target.samples is not None
+        x, mixing = target.samples
+        position = x if symmetry == "none" else np.abs(x)
+        inside = (position >= self.start) & (position < self.stop)
+        if not np.any(mixing[:, inside]):
             return series
-        y, below, above = self.frame.band(x[inside])
-        scale = np.sqrt(weights[inside] / weights[inside].sum()) / np.maximum(below, above)
+        y, below, above = self.frame.band(position[inside])
+        weighted = mixing[:, inside] * np.where((symmetry == "odd") & (x[inside] < 0), -1, 1) / np.maximum(below, above)
         rows, offsets = self._constraints(series)
         free, unit = self.degree + (not keep_top), 1 / np.median(np.abs(rows[:, 0]))
-        rows, basis = rows[:, :free] * unit, self._basis(x[inside])
-        design, rest = basis[:, :free] * scale[:, None] * unit, (y - basis @ series) * scale
+        rows, basis = rows[:, :free] * unit, self._basis(position[inside])
+        # The tails' errors are fixed, but the polynomial's may cancel them.
+        design, rest = weighted @ basis[:, :free] * unit, weighted @ (y - basis @ series) - mixing @ self.frame.tail_errors(x)
         result = optimize.minimize(
             lambda change: np.sum((design @ change - rest) ** 2),
             np.zeros(free),

@@ -29,7 +29,7 @@ class Target:
     budget: float
     floor: float | None = None
     format: Format = field(default_factory=Format)
-    # Inputs and their frequencies, where the error should be smallest.
+    # Inputs x and a matrix M. Within the budget, the fit makes |M·error(x)|² small.
     samples: tuple[np.ndarray, np.ndarray] | None = None
     # Whether inputs can fall below and above the domain. Each guard costs a comparison.
     guarded: tuple[bool, bool] = (True, True)
@@ -152,3 +152,12 @@ class Frame:
         power = 2.0**-self.squarings
         root = np.maximum(y, 0) ** power
         return root, np.maximum(root - np.maximum(y - room, 0) ** power, 1e-12), (y + room) ** power - root
+
+    def tail_errors(self, x: np.ndarray) -> np.ndarray:
+        """The error in units of the budget where a tail holds, and 0 elsewhere."""
+        target, errors = self.target, np.zeros_like(x)
+        start = self.start if self.symmetry == "none" else -self.stop
+        for line, beyond in zip(target.tails, (x < start, x >= self.stop), strict=True):
+            if line is not None and beyond.any():
+                errors[beyond] = (line(x[beyond]) - target(x[beyond])) / target.scale(x[beyond]) / target.budget
+        return errors
