@@ -384,7 +384,7 @@ class Ring(Arithmetic):
     def store(self, value: Fixed, dtype: Any) -> Array:
         if not jnp.issubdtype(dtype, jnp.floating):
             return value.data.astype(dtype)
-        data = value.truncated.at_degree(1).data
+        data = _opaque(value.truncated.at_degree(1).data)
         if dtype == np.float16:  # SPU aborts on a cast to float16, but lets us relabel.
             return lax.bitcast_convert_type(data.astype(np.int16), dtype)
         return lax.bitcast_convert_type(data, np.float32).astype(dtype)
@@ -398,7 +398,7 @@ class Ring(Arithmetic):
     def truncate(self, data: Array) -> Array:
         # The ring element 1, read as a float, is 2^-f whatever f turns out to be at run time.
         ulp = lax.bitcast_convert_type(self.encode(np.ones(()), 0), np.float32)
-        return self.unwrap(lax.bitcast_convert_type(data, np.float32) * ulp)
+        return lax.bitcast_convert_type(lax.bitcast_convert_type(data, np.float32) * ulp, np.int32)
 
     def is_negative(self, data: Array) -> Array:
         return _opaque((data < np.int32(0)).astype(np.int32))

@@ -207,9 +207,10 @@ class Generator:
     def _run(self, request: Request, on_token: Callable[[list[np.ndarray]], None] | None) -> tuple[list[np.ndarray], int, int, float, float]:
         job, session, decoder = request.job, self.session, Decoder(self.model, request.job)
         began = time.perf_counter()
-        if job not in self._programs:
-            self._programs[job] = self._set_up(decoder)
-        first, *later = self._programs[job]
+        shape = dataclasses.replace(job, streamed=False, stop_early=False)
+        if shape not in self._programs:
+            self._programs[shape] = self._set_up(decoder)
+        first, *later = self._programs[shape]
         started, before = time.perf_counter(), session.cost
 
         random, lengths = np.random.default_rng(request.seed), request.mask.sum(1)
@@ -254,8 +255,7 @@ class Generator:
         self._share(prepared[0])
 
         if job.tokens > 1:
-            trace, public = prepared[0].plan.trace, not decoder.hides_places
-            state = trace.unflatten([jax.ShapeDtypeStruct(node.shape, node.dtype) for node in trace.graph.outputs])
+            state, public = prepared[0].result, not decoder.hides_places
             place = decoder.place(np.ones(job.batch, np.int32), 1)
             prepared.append(prepare(decoder.step, model.shapes, state, place, noise, policy=self.policy, public=[1] * public))
             inputs.append((state, tuple(Shared("", x.shape, x.dtype, public) for x in place), noise))

@@ -33,10 +33,8 @@ from mpc_approx.ledger import Ledger
 from mpc_approx.primitive import Replacement, kernel_p
 
 # Taken from JAX's own module, because the public names may hold a user's patches.
-STOCK: dict[str, Any] = {
-    **{name: getattr(stock, name) for name in ("gelu", "silu", "sigmoid", "softplus", "mish", "softmax", "log_softmax")},
-    "tanh": jax._src.numpy.ufuncs.tanh,
-}
+_NAMES = ("gelu", "silu", "sigmoid", "softplus", "mish", "softmax", "log_softmax")
+STOCK = {name: vars(stock)[name] for name in _NAMES if name in vars(stock)} | {"tanh": jax._src.numpy.ufuncs.tanh}
 _TAKE_ALONG_AXIS = jnp.take_along_axis
 _MARKING = object()
 
@@ -117,9 +115,9 @@ def _gelu(original: Any, x: Array, approximate: bool = True) -> Array:
     return _decided(Activation("gelu" if approximate else "gelu_erf"))(jnp.asarray(x))
 
 
-def _softmax(original: Any, x: Array, axis: Any = -1, where: Array = None, **unused: Any) -> Array:
+def _softmax(original: Any, x: Array, axis: Any = -1, where: Array = None, *initial: Any, **named: Any) -> Array:
     if not _applies(x):
-        return original(x, axis, where, **unused)
+        return original(x, axis, where, *initial, **named)
     return apply_softmax(lambda spans: _decided(Softmax(spans=spans)), x, axis, where)
 
 
@@ -128,13 +126,15 @@ def _jitted_activation(name: str, original: Any, x: Array) -> Array:
     return Activation(name)(x) if _applies(x) else original(x)
 
 
-def _log_softmax(original: Any, x: Array, axis: Any = -1, where: Array = None, **unused: Any) -> Array:
-    return apply_softmax(lambda _: LogSoftmax(), x, axis, where) if _applies(x) else original(x, axis, where, **unused)
+def _log_softmax(original: Any, x: Array, axis: Any = -1, where: Array = None, *initial: Any, **named: Any) -> Array:
+    if not _applies(x):
+        return original(x, axis, where, *initial, **named)
+    return apply_softmax(lambda _: LogSoftmax(), x, axis, where)
 
 
-def _take_along_axis(original: Any, arr: Array, indices: Array, axis: Any, mode: Any = None, **others: Any) -> Array:
+def _take_along_axis(original: Any, arr: Array, indices: Array, axis: Any, mode: Any = None, *fill: Any, **named: Any) -> Array:
     if not is_marking() or axis is None or mode or arr.ndim != indices.ndim or not arr.size:
-        return original(arr, indices, axis, mode, **others)
+        return original(arr, indices, axis, mode, *fill, **named)
     arr, indices = jnp.moveaxis(arr, axis, -1), jnp.moveaxis(indices, axis, -1)
     outer = jnp.broadcast_shapes(arr.shape[:-1], indices.shape[:-1])
     indices = jnp.where(indices < 0, indices + arr.shape[-1], indices)

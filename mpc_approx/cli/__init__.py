@@ -16,8 +16,7 @@ from mpc_approx.errors import ApproximationWarning, RunError, UsageError
 COMMANDS = (generate, fit, calibrate, check, profile, party, certificate)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Exits with 0, or with 1 for a failed check, 2 for bad input, 3 for a failed run and 130 after Ctrl-C."""
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="mpc-approx", description="Fast, correct transformer inference on SecretFlow's SPU.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
@@ -26,7 +25,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser = subparsers.add_parser(command.__name__.rpartition(".")[2], help=summary, description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
         subparser.set_defaults(run=command.run)
         command.add_arguments(subparser)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exits with 0, or with 1 for a failed check, 2 for bad input, 3 for a failed run and 130 after Ctrl-C."""
+    options = make_parser().parse_args(arguments)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:

@@ -99,6 +99,7 @@ class Prepared:
     Attributes:
       run: the function for SPU, called as `run(shared_weights, *inputs)`.
       derive: maps the original weights to `weights`, for an owner in another process.
+      result: the shapes and dtypes that `run` returns for the example inputs.
       counts, remaining: as on `approximate()`.
     """
 
@@ -106,6 +107,7 @@ class Prepared:
         self.run, self.plan, self._original = run, run.plan(*inputs), weights
         shapes = shapes_of(jax.tree.map(lambda x: np.asarray(x) if isinstance(x, int | float) else x, inputs))
         self.derive = functools.partial(_derive, run, shapes)
+        self.result = self.plan.trace.unflatten([jax.ShapeDtypeStruct(y.shape, y.dtype) for y in self.plan.graph.outputs])
         self.counts, self.remaining = self.plan.ledger.counts, self.plan.ledger.remaining
 
     @functools.cached_property

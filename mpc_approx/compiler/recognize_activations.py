@@ -18,6 +18,7 @@ _GRID = np.concatenate([np.linspace(-8, 8, 65), 2.0 ** np.arange(4, 26), -(2.0 *
 # Wide enough for constants that were rounded to float16, and too narrow for one form of GELU to pass as the other.
 _TOLERANCE = 3e-4
 _MAX_CHAIN = 24
+_SMALLEST_CAP = 4
 _PRIMITIVES = {"tanh": "tanh", "logistic": "sigmoid", "erf": "erf", "exp": "exp"}
 
 
@@ -29,7 +30,7 @@ def _recognize(builder: Builder, node: Node) -> Node | None:
     if not node.is_float or not node.is_secret or not _is_step(node) or node.kernel:
         return None
     inner, cap = scaled(node)
-    if _is_pending(inner) and inner.kernel.name == "tanh" and abs(cap * scaled(inner.inputs[0])[1] - 1) < 1e-3 < cap - 1:
+    if _is_pending(inner) and inner.kernel.name == "tanh" and abs(cap) >= _SMALLEST_CAP:
         return builder.times(builder.kernel(SoftCap(), *inner.inputs), cap)
     for root, chain in _chains(node):
         name = _identify(root, chain)

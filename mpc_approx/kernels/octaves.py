@@ -73,7 +73,7 @@ def power_by_bisection(x: Fixed, function: str, low: int, high: int) -> Fixed:
         small = x < 2.0 ** (high - step)
         x = x * (1 + small * (2**step - 1))
         factor = factor * (1 + small * (2 ** (step * exponent) - 1))
-        remaining -= step
+        remaining = max(remaining - step, step - 1)
     y = catalogue.entry(f"mantissa/{function}").circuit(_shift_down(x, high)) * factor.truncated
     return _shift_down(y, high * exponent)
 

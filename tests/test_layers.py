@@ -1,0 +1,134 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mpc_approx import UsageError, activations, layers
+
+
+def normalized(x, centre):
+    x = x.astype(np.float64)
+    x = x - x.mean(-1, keepdims=True) * centre
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5)
+
+
+@pytest.mark.parametrize("centre", [True, False])
+@pytest.mark.parametrize("width", [10, 768, 4096])
+def test_norms_over_their_whole_range(spu, random, centre, width):
+    x = random.normal(size=(48, width)) * np.geomspace(0.03, 1000, 48)[:, None]
+    x[::3] += 1000
+    x[::4, 3] = 3e4
+    x, scale, bias = (each.astype(np.float32) for each in (x, random.uniform(0.5, 1.2, width), random.normal(size=width)))
+    kernel = layers.layer_norm if centre else lambda x, scale, bias: layers.rms_norm(x, scale) + bias
+    exact = normalized(x, centre) * scale
+    for y in spu(kernel, x, scale, bias), kernel(x, scale, bias):
+        assert (np.abs(y - bias - exact) / np.maximum(np.abs(exact), 1)).max() <= 2e-3
+    assert width < 768 or spu.cost.bytes <= 160 * x.size
+
+
+def test_constant_rows_normalise_to_zero(spu):
+    x = np.repeat(np.array([[0], [5.5], [-3000]], np.float32), 24, 1)
+    np.testing.assert_allclose(spu(layers.layer_norm, x), 0, atol=2e-3)
+
+
+@pytest.mark.parametrize("centre", [True, False])
+def test_norm_gradient(spu, random, centre):
+    x, weights = random.normal(size=(2, 3, 12)).astype(np.float32)
+
+    def exact(x):
+        x = x - x.mean(-1, keepdims=True) * centre
+        return x / jnp.sqrt((x * x).mean(-1, keepdims=True) + 1e-5)
+
+    ours = jax.grad(lambda x: ((layers.layer_norm if centre else layers.rms_norm)(x) * weights).sum())
+    for gradient in ours(x), spu(ours, x):
+        np.testing.assert_allclose(gradient, jax.grad(lambda x: (exact(x) * weights).sum())(x), atol=3e-3)
+
+
+def test_argmax_of_a_vocabulary(spu, random):
+    x = random.normal(size=(2, 50257)).astype(np.float32).round(0)
+    x[1, -1] = 9
+    np.testing.assert_array_equal(spu(layers.argmax, x), x.argmax(-1))
+    assert spu.cost.bytes <= 200 * x.size
+
+
+@settings(max_examples=6)
+@given(st.integers(1, 70), st.integers(1, 6), st.integers(0, 99))
+def test_argmax_and_top_k_give_ties_to_the_first_index(spu, n, k, seed):
+    x = np.random.default_rng(seed).choice(np.array([-np.inf, -1, 0, 0.5, 2], np.float32), (5, n))
+    first, (values, indices) = spu(lambda x: (layers.argmax(x.T, 0), layers.top_k(x, min(k, n))), x)
+    order = np.argsort(-x, -1, kind="stable")
+    np.testing.assert_array_equal(first, order[:, 0])
+    np.testing.assert_array_equal(indices, order[:, :k])
+    np.testing.assert_array_equal(values.clip(-9), np.take_along_axis(x, indices, -1).clip(-9))
+
+
+@pytest.mark.parametrize(("rows", "shape"), [(1, (2,)), (7, ()), (300, (2, 3)), (5003, (40,)), (400_000, (1,))])
+def test_embed(spu, random, rows, shape):
+    table, ids = random.normal(size=(rows, 4)).astype(np.float32), random.integers(0, rows, shape).astype(np.int32)
+    ids.flat[:2] = [rows + 5, -3][: ids.size]
+    np.testing.assert_allclose(spu(layers.embed, table, ids), table[ids.clip(0, rows - 1)], atol=1e-5)
+    assert spu.cost.messages < 200
+
+
+def test_embed_chooses_by_size(spu, random):
+    table, costs = np.zeros((20_000, 64), np.float32), {}
+    for name, method in ("ours", layers.embed), ("take", lambda table, ids: table[ids]), ("one-hot", lambda table, ids: jax.nn.one_hot(ids, len(table)) @ table):
+        spu(method, table, np.arange(8, dtype=np.int32))
+        costs[name] = spu.cost
+    assert costs["ours"].bytes < costs["one-hot"].bytes / 20
+    assert costs["ours"].messages < costs["take"].messages / 10
+
+
+def everything(x):
+    y = activations.softmax(layers.layer_norm(x) * 3)
+    return activations.gelu(x), y, layers.argmax(x), layers.embed(x, layers.top_k(x[0, :4], 2)[1])
+
+
+def assert_everything_is_right(run, tolerance=2.5e-3):
+    x = (np.random.default_rng(1).normal(size=(4, 40)) * [[0.3], [1], [30], [300]]).astype(np.float32)
+    expected = jax.nn.gelu(x), jax.nn.softmax(3 * normalized(x, True)), x.argmax(-1), x[np.argsort(-x[0, :4])[:2]]
+    for got, wanted in zip(run(everything, x), expected, strict=True):
+        np.testing.assert_allclose(got, wanted, atol=tolerance)
+
+
+@pytest.mark.parametrize("engine", [("aby3", 128), ("aby3", 64, 22), ("aby3", 64, 16), ("semi2k",), ("cheetah",)], ids=str)
+def test_other_rings_and_protocols(other_spu, engine):
+    assert_everything_is_right(other_spu(*engine), 4e-3 if engine[-1] == 16 else 2.5e-3)
+
+
+def test_64_bit_mode(spu):
+    with jax.experimental.enable_x64():
+        assert_everything_is_right(lambda function, x: spu(function, x.astype(np.float64)))
+        assert activations.gelu(np.ones(2)).dtype == np.float64
+
+
+def test_compiler_options_and_exp_settings_do_not_matter():
+    from spu import libspu
+    from spu.utils import simulation
+
+    config = libspu.RuntimeConfig(libspu.ProtocolKind.ABY3, libspu.FieldType.FM64)
+    config.fxp_exp_iters, config.fxp_exp_mode = 1, libspu.RuntimeConfig.ExpMode.EXP_PADE
+    options = libspu.CompilerOptions(disallow_mix_types_opts=True, disable_select_optimization=True, disable_reduce_truncation_optimization=True)
+    assert_everything_is_right(lambda function, x: simulation.sim_jax(simulation.Simulator(3, config), function, copts=options)(x))
+
+
+def test_constant_operands(spu):
+    x = np.linspace(-3, 3, 12, dtype=np.float32)
+    np.testing.assert_allclose(spu(lambda y: y * 0.5 + activations.gelu(x) * 0.25, x), x / 2 + jax.nn.gelu(x) / 4, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: layers.layer_norm(np.ones((2, 3)), np.ones(4)), "scale has shape"),
+        (lambda: layers.rms_norm(np.ones(3), epsilon=-1), "epsilon"),
+        (lambda: layers.top_k(np.ones(3), 4), "k must"),
+        (lambda: layers.argmax(np.ones((2, 0))), "empty axis"),
+        (lambda: layers.embed(np.ones((2, 3)), np.ones(1)), "integer ids"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(UsageError, match=message):
+        call()

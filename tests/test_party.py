@@ -1,0 +1,157 @@
+"""Three processes over SPU's brpc link, all on loopback."""
+
+import contextlib
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import models_for_tests
+import psutil
+import pytest
+
+import mpc_approx
+from mpc_approx import party
+from mpc_approx.runtime import certificates
+from mpc_approx.runtime.cluster import ROLES
+
+
+@pytest.fixture
+def cluster(tmp_path, tiny_gpt2):
+    """Writes a cluster file whose model folder has no weights."""
+    shutil.copytree(tiny_gpt2, tmp_path / "public", ignore=shutil.ignore_patterns("*.msgpack"))
+    addresses = party.loopback_addresses()
+    for role in ROLES:
+        certificates.create(role, tmp_path)
+
+    def write(name="cluster.toml", tls=True, **settings):
+        settings = {"model": "public", "silence_seconds": 5} | {f"{role}.address": each for role, each in zip(ROLES, addresses, strict=True)} | settings
+        settings = {f"{role}.certificate": f"{role}.crt" for role in ROLES if tls} | settings
+        (tmp_path / name).write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()))
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def start(tmp_path, tiny_gpt2):
+    with contextlib.ExitStack() as stack:
+
+        def start(role, file, *options):
+            command = [sys.executable, "-m", "mpc_approx", "party", role, "--cluster", file, "--key", tmp_path / f"{role}.key", *options]
+            command += ["--weights", tiny_gpt2] * (role == "owner")
+            pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+            process = stack.enter_context(subprocess.Popen(list(map(str, command)), text=True, **pipes))
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def wait_for(process, word):
+    assert any(word in line for line in process.stderr)
+
+
+def failures(*processes):
+    """What each process said as it failed, with no output and no traceback."""
+    assert [process.wait(90) for process in processes] == [3] * len(processes)
+    assert not any(process.stdout.read() for process in processes)
+    errors = [process.stderr.read() for process in processes]
+    assert not any("Traceback" in error for error in errors)
+    return errors
+
+
+def test_two_prompts_over_tls_with_a_slow_step_between(cluster, start, tiny_gpt2):
+    file = cluster()
+    owner, client, helper = start("owner", file), start("client", file, "--tokens", 2, "--json"), start("helper", file)
+    results = []
+    for prompt in "w1 w2", "w7 w8":
+        print(prompt, file=client.stdin, flush=True)
+        results.append(json.loads(client.stdout.readline()))
+        models_for_tests.assert_same_but_for_near_ties(mpc_approx.load(tiny_gpt2), prompt, results[-1]["token_ids"], 2)
+        with pytest.raises(subprocess.TimeoutExpired):  # Longer than silence_seconds.
+            owner.wait(6 if len(results) == 1 else 0)
+    client.stdin.close()
+    assert [process.wait(60) for process in (owner, client, helper)] == [0, 0, 0]
+    assert owner.stdout.read() == helper.stdout.read() == ""
+    assert owner.stderr.read().count("Tracing") == 1
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "cut off"])
+def test_a_lost_party_ends_the_others(cluster, start, how):
+    file = cluster(tls=False)
+    owner, client, helper = (start(role, file, *["w1"] * (role == "client" and how == signal.SIGKILL)) for role in ROLES)
+    wait_for(helper, "Connected")
+    (host,) = psutil.Process(helper.pid).children()
+    host.send_signal(how)
+    try:
+        assert all("helper" in error and "silent for 5 s" in error for error in failures(owner, client))
+    finally:
+        with contextlib.suppress(psutil.Error):
+            host.kill()
+
+
+def test_a_wrong_certificate_is_refused(cluster, start, tmp_path):
+    (tmp_path / "forged").mkdir()
+    forged, key = certificates.create("helper", tmp_path / "forged")
+    file = cluster(connect_seconds=12)
+    impostor = start("helper", cluster("forged.toml", connect_seconds=12, **{"helper.certificate": str(forged)}), "--key", key)
+    errors = failures(start("owner", file), start("client", file, "w1"), impostor)
+    assert all("Could not connect" in error and "certificate" in error for error in errors)
+
+
+def test_differences_are_named(cluster, start, tmp_path):
+    config = json.loads((tmp_path / "public/config.json").read_text())
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/config.json").write_text(json.dumps(config | {"n_layer": 2}))
+    file, other = cluster(), cluster("other.toml", model="other", policy="precise")
+    for error in failures(start("owner", file), start("client", file, "w1"), start("helper", other)):
+        assert "the model's n_layer (owner: 1, client: 1, helper: 2)" in error
+        assert "the policy" in error
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ({"tls": False, "helper.address": "host.invalid:9303"}, [], "need TLS"),
+        ({"helper.address": "127.0.0.1"}, [], "host:port"),
+        ({"modle": "x"}, [], "modle"),
+        ({"owner.certificate": ""}, [], "every party"),
+        ({}, [], "needs its private key"),
+        ({}, ["--key", "owner.key"], "does not belong"),
+        ({}, ["w1"], "Only the client"),
+        ({}, ["--weights", "x"], "Only the owner"),
+    ],
+)
+def test_bad_settings(cli, cluster, monkeypatch, tmp_path, settings, options, message):
+    monkeypatch.chdir(tmp_path)
+    status, _, err = cli("party", "helper", *options, "--cluster", cluster(**settings))
+    assert status == 2
+    assert message in err
+
+
+def test_a_busy_port_and_a_missing_party(cli, cluster):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        file = cluster(tls=False, connect_seconds=1, **{"helper.address": f"127.0.0.1:{busy.getsockname()[1]}"})
+        assert "cannot listen" in cli("party", "helper", "--cluster", file)[2]
+    status, _, err = cli("party", "helper", "--cluster", file)
+    assert status == 3
+    assert "Check that both are running" in err
+
+
+def test_one_command_on_loopback(cli, tiny_gpt2):
+    status, out, _ = cli("party", "local", "w1 w2", "--model", tiny_gpt2, "--tokens", 1, "--json")
+    assert status == 0
+    models_for_tests.assert_same_but_for_near_ties(mpc_approx.load(tiny_gpt2), "w1 w2", json.loads(out)["token_ids"], 1)
+
+
+def test_secrets_stay_with_their_parties(cluster, tiny_gpt2, tmp_path):
+    sandbox = ["unshare", "--map-root-user", "--net", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*sandbox, "true"], check=False).returncode:
+        pytest.skip("needs Linux namespaces")
+    script = Path(__file__).with_name("watch_parties.py")
+    found = json.loads(subprocess.check_output([*sandbox, sys.executable, script, cluster(tls=False, silence_seconds=30), tiny_gpt2], timeout=300))
+    assert found == {"can read weights": ["owner"], "can read prompt": ["client"], "on the wire": ["control"], "in logs": ["control"], "printed": ["client"]}

@@ -1,0 +1,158 @@
+"""Each rewrite, on SPU with and without it: the results agree, and the cost falls."""
+
+import pickle
+import re
+
+import cloudpickle
+import jax
+import jax.numpy as jnp
+import models_for_tests
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import mpc_approx
+from mpc_approx import Policy, UsageError, layers
+from mpc_approx.compiler import emit, hoist, pipeline
+from mpc_approx.compiler.prepare import trace_model
+from mpc_approx.ledger import Ledger
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(4, 16, 8)).astype(np.float32)
+WEIGHTS = {name: RANDOM.normal(size=shape).astype(np.float32) / 2 for name, shape in {"w": (8, 12), "b": (12,), "scale": (8,), "shift": (8,)}.items()}
+
+
+def scores(x):
+    return jnp.einsum("hqd,hkd->hqk", x / 4, x[:, ::-1])
+
+
+CASES = {
+    "fold_norm_scales": (lambda p, x: layers.layer_norm(x, p["scale"], p["shift"]) @ p["w"], "bytes"),
+    "fold_activation_gains": (lambda p, x: jax.nn.gelu(x @ p["w"] + p["b"]), "bytes"),
+    "prune": (lambda p, x: (jax.nn.gelu(x @ p["w"]) + x[..., :1]).transpose(1, 0, 2)[-1], "bytes"),
+    "tame_masks": (lambda p, x: jax.nn.softmax(scores(x) + jnp.where(x[:, None, :, 0] > -1, 0, -1e4)), "bytes"),
+    "skip_hidden_scores": (lambda p, x: jax.nn.softmax(jnp.where(jnp.tri(16, dtype=bool) & (x[:, None, :, 0] > -9), scores(x), -1e9)), "bytes"),
+    "exact_constants": (lambda p, x: x * 8.0, "bytes"),
+    "lay_out_products": (lambda p, x: scores(x), "messages"),
+}
+
+
+def run_with(spu, rewrites, function):
+    graph = pipeline.optimize(trace_model(function, WEIGHTS, (X,)).graph, Ledger(Policy()), rewrites)
+    shared, graph = hoist.hoist(graph)
+    arrays = [*(hoist.compute(node, jax.tree.leaves(WEIGHTS)) for node in shared.values()), X]
+    return spu(lambda arrays: emit.emit(graph, arrays), arrays)[0], spu.cost
+
+
+@pytest.mark.parametrize("rewrite", pipeline.REWRITES, ids=lambda rewrite: rewrite.__name__)
+def test_results_stay_and_cost_falls(spu, rewrite):
+    function, measure = CASES[rewrite.__name__]
+    (before, cost_before), (after, cost_after) = (run_with(spu, rewrites, function) for rewrites in ((), (rewrite,)))
+    np.testing.assert_allclose(after, before, atol=5e-4)
+    np.testing.assert_allclose(after, function(WEIGHTS, X), atol=2.5e-3)
+    assert getattr(cost_after, measure) < getattr(cost_before, measure)
+
+
+def test_logits_for_an_argmax_are_not_truncated(spu):
+    def function(p, x):
+        return (x @ p["w"]).argmax(-1)
+
+    (before, cost_before), (after, cost_after) = (run_with(spu, rewrites, function) for rewrites in ((), pipeline.REWRITES))
+    np.testing.assert_array_equal(after, before)
+    assert cost_before.bytes - cost_after.bytes == 28 * 4 * 16 * 12
+
+
+def test_weights_are_multiplied_as_they_are_stored(spu):
+    shared, run = mpc_approx.prepare(lambda p, x: jax.nn.gelu(x @ p["w"]), WEIGHTS, X[0, :1])
+    assert [array.shape for array in shared.values()] == [(12, 8)]
+    assert re.search(r"pphlo.dot %arg0,", spu.session.compile(run, shared, X[0, :1]).text)
+
+
+def test_a_long_mean_is_exact(spu):
+    x = np.full(50_000, 3.0, np.float32)
+    assert abs(spu(jnp.mean, x) - 3) > 0.1
+    with pytest.warns(mpc_approx.ApproximationWarning):
+        assert abs(spu(mpc_approx.approximate()(jnp.mean), x) - 3) < 1e-3
+
+
+def test_equal_layers_become_a_loop(spu, monkeypatch):
+    def function(stack, x):
+        seen = []
+        for w in stack:
+            x = jax.nn.gelu(x @ w) + x
+            seen.append(x.sum(0))
+        return x, seen[1:]
+
+    stack = list(RANDOM.normal(size=(5, 8, 8)).astype(np.float32) / 4)
+    shared, run = mpc_approx.prepare(function, stack, X[0])
+    rolled, text, cost = spu(run, shared, X[0]), spu.session.compile(run, shared, X[0]).text, spu.cost
+    monkeypatch.setattr(emit, "find_loops", lambda graph: [])
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=5e-3), rolled, spu(run, shared, X[0]))
+    assert cost.bytes == spu.cost.bytes
+    assert len(text) < len(spu.session.compile(run, shared, X[0]).text) / 2
+
+
+STEPS = [
+    lambda x: jnp.tanh(x) + x.sum(-1, keepdims=True),
+    lambda x: x.swapaxes(0, -1),
+    lambda x: x[..., -3:],
+    lambda x: x[1:] if len(x) > 1 else x,
+    lambda x: x[::2],
+    lambda x: x.reshape(-1, x.shape[-1])[None],
+    lambda x: jnp.concatenate([x, x * 3], 1),
+    lambda x: jnp.einsum("abc,adc->abd", x, x) / 64,
+    lambda x: jax.nn.softmax(x / 2 + jnp.where(np.tri(*x.shape[1:], dtype=bool), 0, -1e9)),
+    lambda x: x * np.linspace(-1, 1, x.shape[1], dtype=np.float32)[:, None],
+    lambda x: jnp.where(x[:1] > 0.1, x, 0.5),
+    lambda x: jax.lax.dynamic_update_slice(x, x[:, :1] * 2, (0, 99, 0)),
+    lambda x: jax.lax.scan(lambda c, row: (c + row, c * 0.5), x[0], x, reverse=True)[1],
+]
+
+
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=6))
+def test_random_programs_keep_their_results(steps):
+    def function(x):
+        for step in steps:
+            x = step(x)
+        return x
+
+    graph = trace_model(lambda _, x: function(x), None, (X[:3, :5],)).graph
+    plain, rewritten = (pipeline.optimize(graph, Ledger(Policy("precise")), rewrites) for rewrites in ((), pipeline.REWRITES))
+    expected = jax.jit(lambda x: plain.evaluate([x]))(X[:3, :5])
+    np.testing.assert_allclose(jax.jit(lambda x: emit.emit(rewritten, [x]))(X[:3, :5]), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_prepared_weights_serve_other_lengths_and_stay_out_of_the_program(spu):
+    model, weights = models_for_tests.build("GPT2LMHeadModel", num_hidden_layers=1)
+    other, ids = models_for_tests.build("GPT2LMHeadModel", num_hidden_layers=1, seed=1)[1], np.arange(6, dtype=np.int32)[None]
+
+    def forward(weights, ids):
+        return model(ids, params=weights).logits[:, -1]
+
+    prepared = mpc_approx.prepare(forward, weights, ids)
+    sent = cloudpickle.dumps(prepared.run)
+    assert not any(leaf.tobytes()[:16] in sent for leaf in jax.tree.leaves(weights))
+    np.testing.assert_allclose(spu(pickle.loads(sent), prepared.weights, ids[:, :3]), forward(weights, ids[:, :3]), atol=0.01)
+    assert sum(x.size for x in prepared.weights.values()) < 1.02 * sum(x.size for x in jax.tree.leaves(weights))
+
+    first, second = (spu.session.compile(each.run, each.weights, ids) for each in (prepared, mpc_approx.prepare(forward, other, ids + 7)))
+    assert first.text == second.text
+    signature = re.search(r"func.func @main\((.*)\) -> (.*) {", first.text)
+    assert all("pphlo.secret" in part for part in (*signature[1].split(", "), signature[2]))
+    assert "reveal" not in first.text
+    assert not re.search(r"pphlo.convert .*secret<\w+>>\) -> tensor<[\dx]*[a-z]+\d+>", first.text)
+
+
+def test_prepare_refuses_what_would_go_wrong():
+    function = CASES["fold_activation_gains"][0]
+    prepared = mpc_approx.prepare(function, jax.eval_shape(lambda: WEIGHTS), X)
+    for call, message in [
+        (lambda: prepared.weights, "derive"),
+        (lambda: prepared.run(WEIGHTS, X), "not the prepared weights"),
+        (lambda: prepared.derive(WEIGHTS | {"b": X}), "differ in shape"),
+        (lambda: prepared.derive(WEIGHTS | {"b": WEIGHTS["b"] * np.nan}), "NaN"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            call()
