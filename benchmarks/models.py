@@ -80,11 +80,17 @@ def measure(job, recipe):
             arguments = session.share((shared, *inputs))
             del shared
             result = session.reveal(session.run(session.compile(run, *arguments), *arguments))
-        figures = vars(session.cost) | {"seconds": session.seconds, "setup_seconds": time.perf_counter() - began - session.seconds}
+        figures = vars(session.cost) | {
+            "seconds": session.seconds,
+            "setup_seconds": time.perf_counter() - began - session.seconds,
+        }
     print("measured", flush=True)
     exact = np.asarray(function(weights, *inputs)).tolist()
     result = np.asarray(result).tolist()
-    same = all(np.array_equal(row, np.ravel(wanted)[: np.size(row)].reshape(np.shape(row))) for row, wanted in zip(result, exact, strict=True))
+    same = all(
+        np.array_equal(row, np.ravel(wanted)[: np.size(row)].reshape(np.shape(row)))
+        for row, wanted in zip(result, exact, strict=True)
+    )
     print(json.dumps(figures | {"same_as_exact": same, "result": result}))
 
 
@@ -114,13 +120,19 @@ def main():
     arguments = parser.parse_args()
     if arguments.child:
         return measure(arguments.jobs[0], arguments.child)
-    print("| Job | Recipe | MB | Messages | Run s | Set-up s | Peak GiB | Same as exact |\n|---|---|--:|--:|--:|--:|--:|---|")
+    print(
+        "| Job | Recipe | MB | Messages | Run s | Set-up s | Peak GiB | Same as exact |\n|---|---|--:|--:|--:|--:|--:|---|"
+    )
     for job in arguments.jobs:
         for recipe in arguments.recipes:
             row = in_fresh_process(job, recipe)
-            cells = "failed" if row is None else (
-                f"{row['bytes'] / 1e6:,.0f} | {row['messages']:,} | {row['seconds']:.1f} | {row['setup_seconds']:.1f} | "
-                f"{row['peak'] / 2**30:.1f} | {'yes' if row['same_as_exact'] else 'no'}"
+            cells = (
+                "failed"
+                if row is None
+                else (
+                    f"{row['bytes'] / 1e6:,.0f} | {row['messages']:,} | {row['seconds']:.1f} | {row['setup_seconds']:.1f} | "
+                    f"{row['peak'] / 2**30:.1f} | {'yes' if row['same_as_exact'] else 'no'}"
+                )
             )
             print(f"| {job} | {recipe} | {cells} |", flush=True)
 

@@ -13,13 +13,25 @@ from mpc_approx import published
 
 def bolt_gelu(x):
     """Pang et al., BOLT, IEEE S&P 2024: x/2 + P(|x|) up to 2.7. P − |x|/2 is the same correction to ReLU."""
-    terms = (0.001620808531841547, -0.03798164612714154 - 0.5, 0.5410550166368381, -0.18352506127082727, 0.020848611754127593)
+    terms = (
+        0.001620808531841547,
+        -0.03798164612714154 - 0.5,
+        0.5410550166368381,
+        -0.18352506127082727,
+        0.020848611754127593,
+    )
     return published.around_relu(x, 2.7, lambda a: published.horner(a, terms))
 
 
 def bumblebee_silu(x):
     """Lu et al., BumbleBee, NDSS 2025: relu(x) + [|x| < 8]·|x|·(S(|x|) − 1)."""
-    terms = (0.49352908920523014 - 1, 0.3028510171823098, -0.06808619212463336, 0.006747908074344234, -0.0002472776978734074)
+    terms = (
+        0.49352908920523014 - 1,
+        0.3028510171823098,
+        -0.06808619212463336,
+        0.006747908074344234,
+        -0.0002472776978734074,
+    )
     return published.around_relu(x, 8, lambda a: a * published.horner(a, terms))
 
 

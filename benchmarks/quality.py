@@ -20,7 +20,9 @@ from mpc_approx.quality.metrics import compare
 
 
 def row(name, stage, metrics, megabytes=""):
-    figures = f"{metrics.mean_kl:.1e} | {metrics.top_agreement:.1%} | {metrics.perplexity:.2f} | {metrics.max_error:.2f}"
+    figures = (
+        f"{metrics.mean_kl:.1e} | {metrics.top_agreement:.1%} | {metrics.perplexity:.2f} | {metrics.max_error:.2f}"
+    )
     print(f"| {name} | {stage} | {figures} | {megabytes} |", flush=True)
 
 
@@ -30,7 +32,11 @@ def precisions(model, ids, spu):
     exact = [np.asarray(model.logits(model.weights, ids))]
     for dtype in mpc_approx.models.DTYPES:
         narrow = mpc_approx.load(model.name, dtype=dtype)
-        row(dtype, "plain JAX", compare(exact, [np.asarray(jax.jit(narrow.logits)(model.weights, ids), np.float32)], True, targets))
+        row(
+            dtype,
+            "plain JAX",
+            compare(exact, [np.asarray(jax.jit(narrow.logits)(model.weights, ids), np.float32)], True, targets),
+        )
         if spu:
             shared, run = mpc_approx.prepare(narrow.logits, model.weights, ids)
             with mpc_approx.Session() as session:
@@ -42,7 +48,9 @@ def main():
     parser.add_argument("text", type=Path)
     parser.add_argument("--rows", type=int, default=8)
     parser.add_argument("--spu", action="store_true")
-    parser.add_argument("--recipes", nargs="+", default=["fast", "default", "precise", "calibrated", "best", "puma", "dtypes"])
+    parser.add_argument(
+        "--recipes", nargs="+", default=["fast", "default", "precise", "calibrated", "best", "puma", "dtypes"]
+    )
     arguments = parser.parse_args()
     model, text = mpc_approx.load(mpc_approx.DEFAULT_MODEL), arguments.text.read_text(encoding="utf-8")
     print("| Recipe | Stage | Mean KL | Same top token | Perplexity | Worst logit | MB for 128 + 1, estimated |")

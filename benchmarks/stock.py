@@ -43,14 +43,18 @@ def run(function, *arguments, exp_squarings=8, invert_before_broadcast=True):
         io = spu.Io(3, config)
         runtimes = list(pool.map(lambda rank: spu.Runtime(libspu.link.create_mem(description, rank), config), range(3)))
         for name, leaf in sorted(zip(names, leaves, strict=True), key=lambda pair: -pair[1].size):
-            for runtime, share in zip(runtimes, io.make_shares(np.asarray(leaf), libspu.Visibility.VIS_SECRET), strict=True):
+            for runtime, share in zip(
+                runtimes, io.make_shares(np.asarray(leaf), libspu.Visibility.VIS_SECRET), strict=True
+            ):
                 runtime.set_var(name, share)
 
         started = time.perf_counter()
         list(pool.map(lambda runtime: runtime.run(executable), runtimes))
         seconds = time.perf_counter() - started
         outputs = [io.reconstruct([runtime.get_var(name) for runtime in runtimes]) for name in executable.output_names]
-        sent = re.findall(r"total send bytes (\d+), recv bytes \d+, send actions (\d+)", Path(log.system_log_path).read_text())
+        sent = re.findall(
+            r"total send bytes (\d+), recv bytes \d+, send actions (\d+)", Path(log.system_log_path).read_text()
+        )
 
     figures = {
         "bytes": sum(int(size) for size, _ in sent),

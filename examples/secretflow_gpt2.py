@@ -24,9 +24,17 @@ PARTIES = ("alice", "bob", "carol")
 def connect(party, port):
     """Production mode without Ray. Returns the three parties' devices and the SPU."""
     addresses = {name: {"address": f"127.0.0.1:{port + i}"} for i, name in enumerate(PARTIES)}
-    sf.init(cluster_config={"parties": addresses, "self_party": party}, ray_mode=False, cross_silo_comm_backend="brpc_link", logging_level="warning")
+    sf.init(
+        cluster_config={"parties": addresses, "self_party": party},
+        ray_mode=False,
+        cross_silo_comm_backend="brpc_link",
+        logging_level="warning",
+    )
     nodes = [{"party": name, "address": f"127.0.0.1:{port + 3 + i}"} for i, name in enumerate(PARTIES)]
-    spu = sf.SPU({"nodes": nodes, "runtime_config": {"protocol": "ABY3", "field": "FM64"}}, link_desc={"recv_timeout_ms": 600_000})
+    spu = sf.SPU(
+        {"nodes": nodes, "runtime_config": {"protocol": "ABY3", "field": "FM64"}},
+        link_desc={"recv_timeout_ms": 600_000},
+    )
     return *map(sf.PYU, PARTIES), spu
 
 

@@ -37,7 +37,9 @@ class Job:
 
     def check(self, model: Model) -> None:
         if not model.generates:
-            raise UsageError(f"{model.name} does not generate text. Choose a causal or an encoder-decoder language model.")
+            raise UsageError(
+                f"{model.name} does not generate text. Choose a causal or an encoder-decoder language model."
+            )
         if not 1 <= self.batch <= MAX_BATCH or self.length < 1:
             raise UsageError(f"Give from 1 to {MAX_BATCH} prompts at a time.")
         if self.tokens < 1:
@@ -86,7 +88,10 @@ class Decoder:
     def step(self, weights: Any, state: dict[str, Any], place: tuple[Any, Any], noise: Any) -> dict[str, Any]:
         cache = self._cache(state["past"], self._slots)
         logits, cache = self._forward(weights, state["token"][:, None], *place, cache, state["context"])
-        return self._pick(logits, noise, state["ended"]) | {"past": [x[:, 1:] for x in cache], "context": state["context"]}
+        return self._pick(logits, noise, state["ended"]) | {
+            "past": [x[:, 1:] for x in cache],
+            "context": state["context"],
+        }
 
     def place(self, lengths: np.ndarray, made: int) -> tuple[np.ndarray, np.ndarray]:
         """Which slots hold tokens, and the newest token's position, once `made` tokens have been made."""
@@ -98,7 +103,9 @@ class Decoder:
         shape = self.job.batch, self.job.top_k or self.model.config.vocab_size
         return (temperature * random.gumbel(size=shape)).astype(np.float32) if self.job.sampled else None
 
-    def _forward(self, weights: Any, ids: Any, mask: Any, positions: Any, cache: Any, context: Any) -> tuple[Any, list[Any]]:
+    def _forward(
+        self, weights: Any, ids: Any, mask: Any, positions: Any, cache: Any, context: Any
+    ) -> tuple[Any, list[Any]]:
         options: dict[str, Any] = {"past_key_values": cache, "return_dict": True, "positions": self._slots}
         prefix = "decoder_" if self._encodes else ""
         if self.model.accepts(prefix + "position_ids"):
@@ -107,7 +114,9 @@ class Decoder:
         if self._encodes:
             options |= {"method": "decode", "encoder_outputs": context[:1], "encoder_attention_mask": context[1]}
         output = self.model(weights, ids, **options)
-        return output.logits[:, -1].astype(np.float32), [x for x in jax.tree.leaves(cache and output.past_key_values) if x.ndim]
+        return output.logits[:, -1].astype(np.float32), [
+            x for x in jax.tree.leaves(cache and output.past_key_values) if x.ndim
+        ]
 
     def _cache(self, past: list[Any] | None, slots: int) -> Any:
         """The cache as transformers wants it: empty, or `past` and one free slot."""

@@ -49,7 +49,9 @@ def _activation(name: str, budget: float) -> Piecewise:
 
 def _gradient(name: str) -> Piecewise:
     fn, step = FUNCTIONS[name], 2.0**-12
-    return fitting.fit(lambda x: (fn(x + step) - fn(x - step)) / (2 * step), domain=(-99, 99), max_error=GRADIENT_BUDGET)
+    return fitting.fit(
+        lambda x: (fn(x + step) - fn(x - step)) / (2 * step), domain=(-99, 99), max_error=GRADIENT_BUDGET
+    )
 
 
 def _half_exp(row: int, budget: float) -> Piecewise:

@@ -38,7 +38,9 @@ def parse(text: str) -> Function:
     if re.fullmatch(r"[\w.]+:[\w.]+", text):
         return _checked(_imported(*text.split(":")), text)
     if len(text) > _MAX_LENGTH:
-        raise UsageError(f"An expression may have {_MAX_LENGTH} characters. Put a longer one in a module, and pass module:function.")
+        raise UsageError(
+            f"An expression may have {_MAX_LENGTH} characters. Put a longer one in a module, and pass module:function."
+        )
     evaluator = simpleeval.SimpleEval(_OPERATORS, _CALLS, {"pi": math.pi, "e": math.e})
     evaluator.nodes = {kind: evaluator.nodes[kind] for kind in _SYNTAX}
 
@@ -54,7 +56,9 @@ def _imported(module: str, name: str) -> Any:
     try:
         return operator.attrgetter(name)(importlib.import_module(module))
     except Exception as error:
-        raise UsageError(f"Cannot import {module}:{name} ({type(error).__name__}: {error}). Check both names.") from None
+        raise UsageError(
+            f"Cannot import {module}:{name} ({type(error).__name__}: {error}). Check both names."
+        ) from None
     finally:
         sys.path.pop()
 
@@ -64,7 +68,9 @@ def _checked(function: Function, text: str) -> Function:
         try:
             return function(x)
         except Exception as error:
-            hint = f"Write an expression in x such as 'x*sigmoid(x)', from + - * / ^ < > and {', '.join(sorted(_CALLS))}."
+            hint = (
+                f"Write an expression in x such as 'x*sigmoid(x)', from + - * / ^ < > and {', '.join(sorted(_CALLS))}."
+            )
             raise UsageError(f"Cannot evaluate {text!r}: {str(error).rstrip('.')}. {hint}") from None
 
     return call

@@ -49,7 +49,9 @@ def read_numbers(path: PathLike) -> Any:
         except (OSError, ValueError, EOFError) as error:
             raise UsageError(f"Cannot read {path} as a .npy array: {error}. Save it again with numpy.save.") from None
         if getattr(array, "dtype", np.dtype(object)).kind not in "fiu" or array.nbytes > MAX_BYTES:
-            raise UsageError(f"{path} must hold real numbers, at most {MAX_BYTES // 2**20} MiB of them. Save a sample of floats.")
+            raise UsageError(
+                f"{path} must hold real numbers, at most {MAX_BYTES // 2**20} MiB of them. Save a sample of floats."
+            )
         return array
 
     def parse(number: int, line: str) -> float:
@@ -67,7 +69,9 @@ def require_writable(*paths: PathLike | None) -> None:
     """Refuses before long work what `write_bytes` would refuse after it."""
     for path in filter(None, paths):
         if Path(path).is_dir() or not os.access(Path(path).resolve().parent, os.W_OK):
-            raise UsageError(f"Cannot write {path}: it is a folder, or its folder is missing or read-only. Choose another path.")
+            raise UsageError(
+                f"Cannot write {path}: it is a folder, or its folder is missing or read-only. Choose another path."
+            )
 
 
 def write_text(path: PathLike, text: str, *, private: bool = False) -> None:

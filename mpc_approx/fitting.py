@@ -75,7 +75,11 @@ def search(target: Target, price: Price = lambda cost: (cost.bytes, round(cost.m
     winners = _cheapest(target, price, _TAIL_SHARES[0]) or _cheapest(target, price, 0.3)
     fits = list(winners.values())
     for design in winners:
-        layouts = {(frame.start, frame.stop): frame for share in _TAIL_SHARES for frame in filter(design.suits, target.frames(share))}
+        layouts = {
+            (frame.start, frame.stop): frame
+            for share in _TAIL_SHARES
+            for frame in filter(design.suits, target.frames(share))
+        }
         for frame in list(layouts.values())[: None if design.single else int(target.samples is not None)]:
             fits += itertools.islice(design.fits(frame, favour_samples=target.samples is not None), 1)
     fits = [each for each in fits if price(each.cost) <= price(fits[0].cost)]
@@ -90,7 +94,9 @@ def _summarize(samples: ArrayLike, target: Target) -> tuple[np.ndarray, np.ndarr
     values = values[(values >= target.low) & (values <= target.high)]
     if not values.size:
         raise UsageError("No sample lies in the domain. Give inputs to the function, or widen the domain.")
-    return np.quantile(values, (np.arange(_SAMPLE_BINS) + 0.5) / _SAMPLE_BINS), np.eye(_SAMPLE_BINS) / math.sqrt(_SAMPLE_BINS)
+    return np.quantile(values, (np.arange(_SAMPLE_BINS) + 0.5) / _SAMPLE_BINS), np.eye(_SAMPLE_BINS) / math.sqrt(
+        _SAMPLE_BINS
+    )
 
 
 @dataclass(frozen=True)
@@ -134,7 +140,9 @@ class _Design:
                 if (error := worst_error(candidate, frame.target)) <= frame.target.budget:
                     yield dataclasses.replace(candidate, max_error=error)
 
-    def _layouts(self, intervals: list[Interval], series: list[np.ndarray], limit: float | None) -> Iterator[list[Piece]]:
+    def _layouts(
+        self, intervals: list[Interval], series: list[np.ndarray], limit: float | None
+    ) -> Iterator[list[Piece]]:
         if limit:
             series = [part.favour_samples(each, limit, False) for part, each in zip(intervals, series, strict=True)]
         unit_gains = [2.0 ** -math.ceil(math.log2(interval.radius)) for interval in intervals]

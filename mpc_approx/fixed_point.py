@@ -161,7 +161,9 @@ class Fixed:
         return (self * table).sum()
 
     def sum(self, keepdims: bool = False) -> Fixed:
-        return Fixed(self.arithmetic, self.data.sum(-1, keepdims=keepdims, dtype=self.data.dtype), self.degree, self.secret)
+        return Fixed(
+            self.arithmetic, self.data.sum(-1, keepdims=keepdims, dtype=self.data.dtype), self.degree, self.secret
+        )
 
     def map(self, rearrange: Callable[[Array], Array]) -> Fixed:
         """Applies a function that only moves, adds or zeroes elements, which is free."""

@@ -43,7 +43,11 @@ def frontier(fn: Function, fit: Piecewise, name: str, max_error: float, **option
             other = fitting.fit(fn, max_error=budget, **options)
             by_cost.setdefault(other.cost, Point("mpc-approx", other.max_error, other.cost.bytes, other.cost.messages))
     peers: dict[str, Callable[..., Any]] = {"stock SPU": FUNCTIONS[name]} if name in FUNCTIONS else {}
-    peers |= {label.upper(): design for label, design in PUBLISHED.get(name.removesuffix("_erf"), {}).items()} if peers else {}
+    peers |= (
+        {label.upper(): design for label, design in PUBLISHED.get(name.removesuffix("_erf"), {}).items()}
+        if peers
+        else {}
+    )
     x, target = plot_range(fit, fn, options["domain"])
     points = [*by_cost.values(), *(_peer(label, design, x, target) for label, design in peers.items())]
     return sorted(points, key=lambda point: point.bytes)

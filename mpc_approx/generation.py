@@ -69,12 +69,17 @@ def make_request(
     rows = [model.encode(prompt) for prompt in prompts]
     longest = max(map(len, rows))
     if pad_to and pad_to < longest:
-        raise UsageError(f"The prompt has {longest} tokens, more than pad_to={pad_to}. Raise that, or shorten the prompt.")
+        raise UsageError(
+            f"The prompt has {longest} tokens, more than pad_to={pad_to}. Raise that, or shorten the prompt."
+        )
     padded = bool(pad_to) or len(rows) > 1  # Equal lengths in a batch would be news too.
     job = Job(len(rows), pad_to or longest, tokens, padded, temperature > 0, top_k, streamed or stop_early, stop_early)
     job.check(model)
     side = -1 if model.config.is_encoder_decoder else 1
-    ids, mask = (np.array([np.pad(fill(row), (job.length - len(row), 0)[::side]) for row in rows]) for fill in (np.array, np.ones_like))
+    ids, mask = (
+        np.array([np.pad(fill(row), (job.length - len(row), 0)[::side]) for row in rows])
+        for fill in (np.array, np.ones_like)
+    )
     return Request(job, ids, mask, temperature, seed)
 
 
@@ -204,7 +209,9 @@ class Generator:
             self.session.close()  # In good order, so that every party gets to say why.
             raise RunError(f"The parties disagree on {'; and on '.join(differences)}. Make these the same everywhere.")
 
-    def _run(self, request: Request, on_token: Callable[[list[np.ndarray]], None] | None) -> tuple[list[np.ndarray], int, int, float, float]:
+    def _run(
+        self, request: Request, on_token: Callable[[list[np.ndarray]], None] | None
+    ) -> tuple[list[np.ndarray], int, int, float, float]:
         job, session, decoder = request.job, self.session, Decoder(self.model, request.job)
         began = time.perf_counter()
         shape = dataclasses.replace(job, streamed=False, stop_early=False)
@@ -257,15 +264,22 @@ class Generator:
         if job.tokens > 1:
             state, public = prepared[0].result, not decoder.hides_places
             place = decoder.place(np.ones(job.batch, np.int32), 1)
-            prepared.append(prepare(decoder.step, model.shapes, state, place, noise, policy=self.policy, public=[1] * public))
+            prepared.append(
+                prepare(decoder.step, model.shapes, state, place, noise, policy=self.policy, public=[1] * public)
+            )
             inputs.append((state, tuple(Shared("", x.shape, x.dtype, public) for x in place), noise))
         self._progress("Compiling", 0, job.tokens)
-        compiled = [session.compile(each.run, each.plan.shared, *given) for each, given in zip(prepared, inputs, strict=True)]
+        compiled = [
+            session.compile(each.run, each.plan.shared, *given) for each, given in zip(prepared, inputs, strict=True)
+        ]
         self._share(prepared[-1])
         self._agree({"the program": [each.digest[:12] for each in compiled]})
         self._progress("Sharing the weights", 0, job.tokens)
         session.wait()
-        return [_Program(code, {name: self._shared[name] for name in each.plan.shared}) for code, each in zip(compiled, prepared, strict=True)]
+        return [
+            _Program(code, {name: self._shared[name] for name in each.plan.shared})
+            for code, each in zip(compiled, prepared, strict=True)
+        ]
 
     def _share(self, prepared: Prepared) -> None:
         new = {name: node for name, node in prepared.plan.shared.items() if name not in self._shared}

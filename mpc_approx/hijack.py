@@ -132,7 +132,9 @@ def _log_softmax(original: Any, x: Array, axis: Any = -1, where: Array = None, *
     return apply_softmax(lambda _: LogSoftmax(), x, axis, where)
 
 
-def _take_along_axis(original: Any, arr: Array, indices: Array, axis: Any, mode: Any = None, *fill: Any, **named: Any) -> Array:
+def _take_along_axis(
+    original: Any, arr: Array, indices: Array, axis: Any, mode: Any = None, *fill: Any, **named: Any
+) -> Array:
     if not is_marking() or axis is None or mode or arr.ndim != indices.ndim or not arr.size:
         return original(arr, indices, axis, mode, *fill, **named)
     arr, indices = jnp.moveaxis(arr, axis, -1), jnp.moveaxis(indices, axis, -1)
@@ -182,7 +184,12 @@ def _normalize(original: Any, *args: Any, **kwargs: Any) -> Array:
     _thread.statistics = None
     given = call.arguments
     ordinary = variance is given["var"] and asked["x"] is given["x"] and _applies(given["x"])
-    if ordinary and asked.get("mask") is None and asked["axis_name"] is None and not isinstance(given["epsilon"], jax.Array):
+    if (
+        ordinary
+        and asked.get("mask") is None
+        and asked["axis_name"] is None
+        and not isinstance(given["epsilon"], jax.Array)
+    ):
         x = jnp.asarray(given["x"])
         kernel = _decided(Normalize(bool(asked["use_mean"]), float(given["epsilon"])))
         y = along_rows(kernel, [x.astype(jnp.promote_types(x.dtype, jnp.float32))], asked["axes"])

@@ -21,7 +21,9 @@ from mpc_approx.runtime.session import Session
 
 
 @contextlib.contextmanager
-def join(cluster: Cluster | files.PathLike, role: str, *, key: str = "", weights: str = "", progress: Progress | None = None) -> Iterator[Generator]:
+def join(
+    cluster: Cluster | files.PathLike, role: str, *, key: str = "", weights: str = "", progress: Progress | None = None
+) -> Iterator[Generator]:
     """Connects to the other two parties. The client then calls `generate`, and the others call `serve`.
 
     Args:
@@ -36,14 +38,19 @@ def join(cluster: Cluster | files.PathLike, role: str, *, key: str = "", weights
         raise UsageError(f"Only the owner opens the weights. Start the {role} without them.")
     cluster = cluster if isinstance(cluster, Cluster) else Cluster.load(cluster)
     policy, model = read_policy(cluster.policy), load(cluster.model, weights=weights or None)
-    with Session(cluster=cluster, role=role, key=key) as session, Generator(model, policy=policy, session=session, progress=progress) as generator:
+    with (
+        Session(cluster=cluster, role=role, key=key) as session,
+        Generator(model, policy=policy, session=session, progress=progress) as generator,
+    ):
         generator.agree_on_setup()
         yield generator
 
 
 def loopback_addresses() -> list[str]:
     with contextlib.ExitStack() as stack:
-        return [f"127.0.0.1:{stack.enter_context(socket.create_server(('127.0.0.1', 0))).getsockname()[1]}" for _ in ROLES]
+        return [
+            f"127.0.0.1:{stack.enter_context(socket.create_server(('127.0.0.1', 0))).getsockname()[1]}" for _ in ROLES
+        ]
 
 
 @contextlib.contextmanager
@@ -51,14 +58,19 @@ def local_cluster(model: str, policy: str = "default") -> Iterator[Path]:
     """Starts an owner and a helper on loopback, and gives the cluster file for a client to join."""
     with tempfile.TemporaryDirectory(prefix="mpc-approx-") as folder, contextlib.ExitStack() as stack:
         settings = {"model": model, "policy": policy}
-        lines = [f"{name} = {json.dumps(str(Path(value).resolve()) if Path(value).exists() else value, ensure_ascii=False)}" for name, value in settings.items()]
+        lines = [
+            f"{name} = {json.dumps(str(Path(value).resolve()) if Path(value).exists() else value, ensure_ascii=False)}"
+            for name, value in settings.items()
+        ]
         lines += [f'{role}.address = "{address}"' for role, address in zip(ROLES, loopback_addresses(), strict=True)]
         path = Path(folder, "cluster.toml")
         files.write_text(path, "\n".join(lines))
         others = []
         for role in "owner", "helper":
             command = [sys.executable, "-m", "mpc_approx", "party", role, "--cluster", str(path), "--quiet"]
-            others.append(stack.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)))
+            others.append(
+                stack.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True))
+            )
             stack.callback(others[-1].kill)
         yield path
         for process in others:

@@ -80,6 +80,13 @@ class Policy:
         object.__setattr__(self, "rules", tuple(rules))
         object.__setattr__(self, "rewrites", rewrites)
 
+    @property
+    def is_for_stock_spu(self) -> bool:
+        """Whether it uses none of our kernels and rewrites."""
+        return not self.rewrites and all(
+            isinstance(rule.choice, str) and rule.choice not in PRESETS for rule in self.rules
+        )
+
     def rule_for(self, function: str, path: str) -> Rule:
         return next(rule for rule in self.rules if rule.matches(function, path))
 

@@ -160,12 +160,19 @@ def _measured(graph: Graph, work: list[Node], recipe: Recipe) -> list[tuple[Node
 def _shape_of(nodes: list[Node]) -> Any:
     """Equal for stretches that do the same work, so that each is run once."""
     place = {node: i for i, node in enumerate(nodes)}
-    return tuple((node.op, hashable(node.params), *(place.get(x, (x.aval, x.is_secret, x.is_constant)) for x in node.inputs)) for node in nodes)
+    return tuple(
+        (node.op, hashable(node.params), *(place.get(x, (x.aval, x.is_secret, x.is_constant)) for x in node.inputs))
+        for node in nodes
+    )
 
 
 def _run_stretch(session: Session, graph: Graph, nodes: list[Node]) -> Usage:
     inside = set(nodes)
-    inputs = tuple(dict.fromkeys(x for x in itertools.chain(*(node.inputs for node in nodes)) if x not in inside and not x.is_constant))
+    inputs = tuple(
+        dict.fromkeys(
+            x for x in itertools.chain(*(node.inputs for node in nodes)) if x not in inside and not x.is_constant
+        )
+    )
     part = Graph(graph.builder, inputs, tuple(node for node in nodes if not inside.issuperset(graph.users[node])))
     memory.require(memory.needed(sum(x.size for x in inputs), part, session.engine, 3))
     arguments = [session.share(np.zeros(x.shape, x.dtype), public=not x.is_secret) for x in inputs]

@@ -54,7 +54,9 @@ def read_policy(name: str) -> Policy:
     if name in (*PRESETS, "exact"):
         return Policy(name)
     if not Path(name).exists():
-        raise UsageError(f"{name!r} is neither a preset ({', '.join(PRESETS)}, exact) nor a file. Check the name or path.")
+        raise UsageError(
+            f"{name!r} is neither a preset ({', '.join(PRESETS)}, exact) nor a file. Check the name or path."
+        )
     return Policy.load(name)
 
 

@@ -30,8 +30,12 @@ def require(*packages: str) -> None:
     for package in packages:
         low, high = SUPPORTED[package]
         if not _numbers(low) <= _numbers(installed(package)) < _numbers(high):
-            remedy = "Use Python 3.10 or 3.11." if package == "python" else f"Run: pip install '{package}>={low},<{high}'"
-            raise UsageError(f"mpc-approx needs {package} from {low} to below {high}, and found {installed(package)}. {remedy}")
+            remedy = (
+                "Use Python 3.10 or 3.11." if package == "python" else f"Run: pip install '{package}>={low},<{high}'"
+            )
+            raise UsageError(
+                f"mpc-approx needs {package} from {low} to below {high}, and found {installed(package)}. {remedy}"
+            )
 
 
 def _numbers(version: str) -> list[int]:

@@ -11,11 +11,26 @@ import mpc_approx
 
 def main(mode, folder, party=None):
     if mode == "ray":
-        sf.init(list(secretflow_gpt2.PARTIES), address="local", num_cpus=8, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=2**28)
-        alice, bob, spu = sf.PYU("alice"), sf.PYU("bob"), sf.SPU(sf.utils.testing.cluster_def(list(secretflow_gpt2.PARTIES)))
+        sf.init(
+            list(secretflow_gpt2.PARTIES),
+            address="local",
+            num_cpus=8,
+            include_dashboard=False,
+            _node_ip_address="127.0.0.1",
+            object_store_memory=2**28,
+        )
+        alice, bob, spu = (
+            sf.PYU("alice"),
+            sf.PYU("bob"),
+            sf.SPU(sf.utils.testing.cluster_def(list(secretflow_gpt2.PARTIES))),
+        )
     else:
         alice, bob, _, spu = secretflow_gpt2.connect(party, 19300)
-    model, exact, prompt = mpc_approx.load(folder, dtype="float16"), mpc_approx.load(folder), np.array([[3, 4, 5]], np.int32)
+    model, exact, prompt = (
+        mpc_approx.load(folder, dtype="float16"),
+        mpc_approx.load(folder),
+        np.array([[3, 4, 5]], np.int32),
+    )
     weights, ids = alice(lambda: model.weights)().to(spu), bob(lambda: prompt)().to(spu)
 
     def forward(ids, weights):

@@ -8,17 +8,37 @@ import tokenizers
 import transformers
 
 WORDS = ["<end>", "<unk>", *(f"w{i}" for i in range(62))]
-SMALL = {"vocab_size": len(WORDS), "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "eos_token_id": 0}
+SMALL = {
+    "vocab_size": len(WORDS),
+    "hidden_size": 32,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "eos_token_id": 0,
+}
 ENCODER = {**SMALL, "intermediate_size": 64}
 CONFIGS = {
     "GPT2LMHeadModel": ("GPT2Config", {**SMALL, "n_positions": 48}),
-    "LlamaForCausalLM": ("LlamaConfig", {**ENCODER, "num_key_value_heads": 2, "max_position_embeddings": 48, "rope_theta": 500.0}),
+    "LlamaForCausalLM": (
+        "LlamaConfig",
+        {**ENCODER, "num_key_value_heads": 2, "max_position_embeddings": 48, "rope_theta": 500.0},
+    ),
     "T5ForConditionalGeneration": (
         "T5Config",
-        {**SMALL, "d_kv": 8, "d_ff": 64, "num_decoder_layers": 2, "feed_forward_proj": "gated-gelu", "decoder_start_token_id": 1, "tie_word_embeddings": False},
+        {
+            **SMALL,
+            "d_kv": 8,
+            "d_ff": 64,
+            "num_decoder_layers": 2,
+            "feed_forward_proj": "gated-gelu",
+            "decoder_start_token_id": 1,
+            "tie_word_embeddings": False,
+        },
     ),
     "BertForMaskedLM": ("BertConfig", {**ENCODER, "max_position_embeddings": 48}),
-    "DistilBertForSequenceClassification": ("DistilBertConfig", {**SMALL, "hidden_dim": 64, "max_position_embeddings": 48}),
+    "DistilBertForSequenceClassification": (
+        "DistilBertConfig",
+        {**SMALL, "hidden_dim": 64, "max_position_embeddings": 48},
+    ),
     "ViTForImageClassification": ("ViTConfig", {**ENCODER, "image_size": 16, "patch_size": 8}),
     "OPTForCausalLM": ("OPTConfig", {**SMALL, "ffn_dim": 64, "word_embed_proj_dim": 32, "max_position_embeddings": 48}),
     "BloomForCausalLM": ("BloomConfig", SMALL),

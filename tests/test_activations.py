@@ -54,7 +54,9 @@ def test_gradient(name):
 def test_gradient_on_spu(spu):
     x = np.linspace(-6, 6, 101, dtype=np.float32)
     expected = jax.grad(lambda x: (jax.nn.silu(x) * jax.nn.gelu(x)).sum())(x)
-    np.testing.assert_allclose(spu(jax.grad(lambda x: (activations.silu(x) * activations.gelu(x)).sum()), x), expected, atol=0.03)
+    np.testing.assert_allclose(
+        spu(jax.grad(lambda x: (activations.silu(x) * activations.gelu(x)).sum()), x), expected, atol=0.03
+    )
 
 
 def test_exp_and_powers_on_spu(spu):

@@ -22,7 +22,11 @@ IDS = np.arange(2, 10, dtype=np.int32)[None]
 
 
 def which(y):
-    (name,) = [name for name, known in (("ours", OURS), ("stock", STOCK), ("puma", published.puma_gelu(X))) if np.allclose(y, known, atol=1e-5)]
+    (name,) = [
+        name
+        for name, known in (("ours", OURS), ("stock", STOCK), ("puma", published.puma_gelu(X)))
+        if np.allclose(y, known, atol=1e-5)
+    ]
     return name
 
 
@@ -124,7 +128,9 @@ def test_rules_by_module_path(as_wrapper):
 def test_unedited_model_on_a_users_own_spu(dtype):
     model, weights = models_for_tests.build("GPT2LMHeadModel", dtype, num_hidden_layers=1)
     weights["transformer"]["h"] = jax.tree.map(lambda x: np.asarray(jnp.asarray(x, dtype)), weights["transformer"]["h"])
-    exact = models_for_tests.build("GPT2LMHeadModel", num_hidden_layers=1)[0](IDS, params=jax.tree.map(np.float32, weights)).logits
+    exact = models_for_tests.build("GPT2LMHeadModel", num_hidden_layers=1)[0](
+        IDS, params=jax.tree.map(np.float32, weights)
+    ).logits
     parties = simulation.Simulator.simple(3, libspu.ProtocolKind.ABY3, libspu.FieldType.FM64)
     with approximate() as patched:
         logits = simulation.sim_jax(parties, lambda ids, weights: model(ids, params=weights).logits)(IDS, weights)

@@ -27,7 +27,9 @@ def model(tiny_gpt2):
 
 
 def test_stages_separate_the_causes_and_predict_spu(model):
-    result = check(model.logits, model.weights, IDS, spu=True, half=["float16", "bfloat16"], targets=np.roll(IDS, -1, 1))
+    result = check(
+        model.logits, model.weights, IDS, spu=True, half=["float16", "bfloat16"], targets=np.roll(IDS, -1, 1)
+    )
     kl = {name: metrics.mean_kl for name, metrics in result.stages.items()}
     assert result.ok
     assert list(kl) == ["exact", "float16", "bfloat16", "approximations", "fixed point", "SPU"]
@@ -60,7 +62,12 @@ def layer_norm(_, x):
         (layer_norm, X * 1000, "rsqrt-range", (X * 1000).var(-1).max()),
         (lambda _, x: x @ x.T, X * 3000, "product-overflow", (X * X).sum(-1).max() * 9e6),
         (lambda _, x: x.mean(), np.full(50_000, 3, np.float32), "mean-rounding", 50_000),
-        (lambda _, x: jax.nn.softmax(X + x + x[:1]), np.where(X > 0.5, -np.inf, 0).astype(np.float32), "ring-wrap", None),
+        (
+            lambda _, x: jax.nn.softmax(X + x + x[:1]),
+            np.where(X < -0.2, -np.inf, 0).astype(np.float32),
+            "ring-wrap",
+            None,
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -76,7 +83,9 @@ def test_a_nan_in_the_weights(tmp_path, cli):
     def plant(weights):
         weights["transformer"]["h"]["1"]["mlp"]["c_fc"]["kernel"][2, 3] = np.nan
 
-    status, out, _ = cli("check", "w1 w2", "--model", models_for_tests.save(tmp_path, edit=plant), "--tokens", 2, "--json")
+    status, out, _ = cli(
+        "check", "w1 w2", "--model", models_for_tests.save(tmp_path, edit=plant), "--tokens", 2, "--json"
+    )
     (fault,) = json.loads(out)["faults"]
     assert (status, fault["cause"], fault["layer"]) == (1, "nan", "transformer/h/1/mlp/c_fc")
     assert "(2, 3)" in fault["explanation"]
@@ -84,11 +93,15 @@ def test_a_nan_in_the_weights(tmp_path, cli):
 
 @pytest.mark.parametrize("policy", ["default", "stock"])
 def test_too_few_fraction_bits(model, policy):
-    assert causes(check(model.logits, model.weights, IDS, policy=policy, logits=True, ring_bits=32)) == ["too-few-fraction-bits"]
+    assert causes(check(model.logits, model.weights, IDS, policy=policy, logits=True, ring_bits=32)) == [
+        "too-few-fraction-bits"
+    ]
 
 
 def test_patches_that_never_fire(model, monkeypatch):
-    assert causes(check(model.logits, model.weights, IDS, policy=Policy(modules={"decoder/*": "precise"}))) == ["patch-never-fired"]
+    assert causes(check(model.logits, model.weights, IDS, policy=Policy(modules={"decoder/*": "precise"}))) == [
+        "patch-never-fired"
+    ]
     monkeypatch.setattr(jax.nn, "gelu", jnp.sin)
     assert causes(check(model.logits, model.weights, IDS)) == ["patch-never-fired"]
 

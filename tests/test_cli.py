@@ -17,18 +17,35 @@ ROOT = Path(__file__).parent.parent
     ("code", "unwanted"),
     [
         ("import mpc_approx.cli", ["jax", "numpy", "rich"]),
-        ("from mpc_approx import activations, layers", ["transformers", "matplotlib", "flax", "spu", "scipy.optimize", "pydantic"]),
+        (
+            "from mpc_approx import activations, layers",
+            ["transformers", "matplotlib", "flax", "spu", "scipy.optimize", "pydantic"],
+        ),
     ],
 )
 def test_imports_stay_light(code, unwanted):
-    loaded = subprocess.check_output([sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True).split()
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True
+    ).split()
     assert not set(unwanted) & set(loaded)
 
 
 def test_fit(cli, tmp_path):
     (tmp_path / "samples.txt").write_bytes(b"\xef\xbb\xbf0.5\r\n\r\n-1e-1\r\n")
     outputs = ["--save", tmp_path / "f.json", "--export", tmp_path / "f.py", "--plot", tmp_path / "f.png"]
-    status, out, _ = cli("fit", "gelu", "--max-error", 4e-3, "--domain", "-inf", "1e3", "--samples", tmp_path / "samples.txt", "--json", *outputs)
+    status, out, _ = cli(
+        "fit",
+        "gelu",
+        "--max-error",
+        4e-3,
+        "--domain",
+        "-inf",
+        "1e3",
+        "--samples",
+        tmp_path / "samples.txt",
+        "--json",
+        *outputs,
+    )
     points = {point["design"]: point for point in json.loads(out)["frontier"]}
     assert status == 0
     assert [points[name]["bytes"] for name in ("this fit", "SHAFT", "PUMA", "stock SPU")] == [460, 528, 920, 1108]
@@ -44,7 +61,10 @@ def test_fit_takes_expressions_and_modules(cli, function):
     assert "this fit" in out
 
 
-@pytest.mark.parametrize("function", ["x.__class__", "open('f')", "y + 1", "x +", "[x]", "lambda: 1", "no_such_module:f", "9**9**9**9", "'a'"])
+@pytest.mark.parametrize(
+    "function",
+    ["x.__class__", "open('f')", "y + 1", "x +", "[x]", "lambda: 1", "no_such_module:f", "9**9**9**9", "'a'"],
+)
 def test_fit_refuses_what_is_no_formula(cli, function):
     status, out, err = cli("fit", function, "--domain", 0, 1)
     assert (status, out) == (2, "")
@@ -53,7 +73,13 @@ def test_fit_refuses_what_is_no_formula(cli, function):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("1\n".encode("utf-16"), "UTF-8"), ("1\n".encode("utf-16-le"), "NUL"), (b"x\n1\n", "line 1: 'x'"), (b"1\n\n2,5\n", "line 3: '2,5'"), (b"0" * 2000, "larger than")],
+    [
+        ("1\n".encode("utf-16"), "UTF-8"),
+        ("1\n".encode("utf-16-le"), "NUL"),
+        (b"x\n1\n", "line 1: 'x'"),
+        (b"1\n\n2,5\n", "line 3: '2,5'"),
+        (b"0" * 2000, "larger than"),
+    ],
 )
 def test_files_that_cannot_be_read_name_the_cause(tmp_path, monkeypatch, content, message):
     monkeypatch.setattr(files, "MAX_BYTES", 1000)
@@ -100,5 +126,5 @@ def test_the_docs_run(page, tmp_path, monkeypatch):
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(block, names)
     for command in re.findall(r"^mpc-approx (.*?)(?:\s+#.*)?$", text, re.MULTILINE):
-        assert cli.make_parser().parse_args(shlex.split(command)).run
+        assert cli.parse(shlex.split(command)).run
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))

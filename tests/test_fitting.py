@@ -44,7 +44,9 @@ def test_bound_and_predicted_bytes_hold_on_spu(spu, other_spu, fn, domain, optio
 def test_outside_the_domain_it_follows_tails_or_holds_the_edge(spu):
     x = np.array([-(2**25), -5000, 5000, 2**25], np.float32)
     np.testing.assert_allclose(spu(mpc_approx.fit(mish, domain=(-12, 12), max_error=1e-2), x), x.clip(0))
-    np.testing.assert_allclose(spu(mpc_approx.fit(np.sin, domain=(-1, 2), max_error=1e-3), x), np.sin(x.clip(-1, 2)), atol=1e-5)
+    np.testing.assert_allclose(
+        spu(mpc_approx.fit(np.sin, domain=(-1, 2), max_error=1e-3), x), np.sin(x.clip(-1, 2)), atol=1e-5
+    )
 
 
 def test_symmetry_objectives_and_samples(random):
@@ -69,7 +71,10 @@ def test_any_smooth_function_meets_its_budget(width, shift, budget):
     assert np.abs(mpc_approx.fit(fn, domain=(-5, 5), max_error=budget)(x) - fn(x)).max() <= budget
 
 
-@pytest.mark.parametrize(("fn", "slope", "domain"), [(np.sin, np.cos, (-4, 4)), (np.exp, np.exp, (-8, 8)), (np.log, np.reciprocal, (0.5, 50))])
+@pytest.mark.parametrize(
+    ("fn", "slope", "domain"),
+    [(np.sin, np.cos, (-4, 4)), (np.exp, np.exp, (-8, 8)), (np.log, np.reciprocal, (0.5, 50))],
+)
 def test_gradient_file_and_export(tmp_path, spu, fn, slope, domain):
     fit = mpc_approx.fit(fn, domain=domain, max_error=1e-3, relative=True, floor=1)
     x = np.linspace(*domain, 50, dtype=np.float32)[1:-1]
@@ -122,7 +127,10 @@ def test_version_1_files_load_whole(kind, name):
 
     loaded = kind.load(FIXTURES / name)
     assert contains(json.loads(loaded.to_json()), json.loads((FIXTURES / name).read_text()))
-    fit, x = loaded if kind is Piecewise else loaded.rule_for("mish", "").choice, np.linspace(-8, 8, 99, dtype=np.float32)
+    fit, x = (
+        loaded if kind is Piecewise else loaded.rule_for("mish", "").choice,
+        np.linspace(-8, 8, 99, dtype=np.float32),
+    )
     np.testing.assert_allclose(fit(x), mish(x), atol=1e-3)
 
 

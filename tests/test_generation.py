@@ -20,14 +20,18 @@ PROMPTS = ["w1 w2 w3 w4", "w9", "w5 w40"]
 
 def test_distilgpt2_through_the_command(cli):
     prompt = "I enjoy walking with my cute dog"
-    status, out, err = cli("generate", prompt, "--model", "distilbert/distilgpt2", "--tokens", 3, "--dtype", "float16", "--json")
+    status, out, err = cli(
+        "generate", prompt, "--model", "distilbert/distilgpt2", "--tokens", 3, "--dtype", "float16", "--json"
+    )
     result = json.loads(out)
     assert status == 0
     assert "Generating: 2/3" in err
     assert list(result) == ["text", "token_ids", "bytes", "messages", "seconds", "setup_seconds"]
     assert result["text"] == ". I love"
     assert 100e6 < result["bytes"] < 140e6
-    models_for_tests.assert_same_but_for_near_ties(mpc_approx.load("distilbert/distilgpt2"), prompt, result["token_ids"], 3)
+    models_for_tests.assert_same_but_for_near_ties(
+        mpc_approx.load("distilbert/distilgpt2"), prompt, result["token_ids"], 3
+    )
 
 
 @pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "T5ForConditionalGeneration"])
@@ -44,7 +48,10 @@ def test_the_cache_and_padding_suit_other_architectures(tmp_path, architecture):
     request = make_request(model, PROMPTS, 4)
     decoder = Decoder(model, request.job)
     first = mpc_approx.prepare(decoder.first, model.weights, request.ids, request.mask, None)
-    states, step = [jax.jit(first.run)(first.weights, request.ids, request.mask, None)], jax.jit(mpc_approx.approximate()(decoder.step))
+    states, step = (
+        [jax.jit(first.run)(first.weights, request.ids, request.mask, None)],
+        jax.jit(mpc_approx.approximate()(decoder.step)),
+    )
     for made in range(1, 4):
         states.append(step(model.weights, states[-1], decoder.place(request.mask.sum(1), made), None))
     for prompt, row in zip(PROMPTS, np.stack([state["token"] for state in states], 1).tolist(), strict=True):
@@ -76,8 +83,13 @@ def test_reuse_streaming_and_the_end_of_a_text(tiny_gpt2, spu, monkeypatch):
 @pytest.mark.parametrize("top_k", [0, 4])
 def test_sampled_tokens_follow_the_distribution(tiny_gpt2, spu, top_k):
     model = mpc_approx.load(tiny_gpt2)
-    generator, logits = mpc_approx.Generator(model, session=spu.session), np.asarray(model.logits(model.weights, model.encode("w7")[None]), np.float64)[0, -1]
-    batches = [generator.generate(["w7"] * 200, 1, temperature=0.6, top_k=top_k, seed=seed).token_ids for seed in range(3)]
+    generator, logits = (
+        mpc_approx.Generator(model, session=spu.session),
+        np.asarray(model.logits(model.weights, model.encode("w7")[None]), np.float64)[0, -1],
+    )
+    batches = [
+        generator.generate(["w7"] * 200, 1, temperature=0.6, top_k=top_k, seed=seed).token_ids for seed in range(3)
+    ]
     order = np.argsort(-logits)
     counts = np.bincount(np.ravel(batches), minlength=len(logits))[order]
     expected = 600 * special.softmax(logits[order[: top_k or None]] / 0.6)
@@ -119,7 +131,9 @@ def test_a_model_that_will_not_fit_is_refused_before_its_weights_are_read(cli, t
 
 def test_ctrl_c_ends_everything(tiny_gpt2):
     command = [sys.executable, "-m", "mpc_approx", "generate", "w1", "--model", tiny_gpt2]
-    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+    with psutil.Popen(
+        command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
         next(line for line in process.stderr if "Sharing" in line)
         children = process.children()
         process.send_signal(signal.SIGINT)

@@ -20,7 +20,9 @@ def test_norms_over_their_whole_range(spu, random, centre, width):
     x = random.normal(size=(48, width)) * np.geomspace(0.03, 1000, 48)[:, None]
     x[::3] += 1000
     x[::4, 3] = 3e4
-    x, scale, bias = (each.astype(np.float32) for each in (x, random.uniform(0.5, 1.2, width), random.normal(size=width)))
+    x, scale, bias = (
+        each.astype(np.float32) for each in (x, random.uniform(0.5, 1.2, width), random.normal(size=width))
+    )
     kernel = layers.layer_norm if centre else lambda x, scale, bias: layers.rms_norm(x, scale) + bias
     exact = normalized(x, centre) * scale
     for y in spu(kernel, x, scale, bias), kernel(x, scale, bias):
@@ -74,7 +76,11 @@ def test_embed(spu, random, rows, shape):
 
 def test_embed_chooses_by_size(spu, random):
     table, costs = np.zeros((20_000, 64), np.float32), {}
-    for name, method in ("ours", layers.embed), ("take", lambda table, ids: table[ids]), ("one-hot", lambda table, ids: jax.nn.one_hot(ids, len(table)) @ table):
+    for name, method in (
+        ("ours", layers.embed),
+        ("take", lambda table, ids: table[ids]),
+        ("one-hot", lambda table, ids: jax.nn.one_hot(ids, len(table)) @ table),
+    ):
         spu(method, table, np.arange(8, dtype=np.int32))
         costs[name] = spu.cost
     assert costs["ours"].bytes < costs["one-hot"].bytes / 20
@@ -93,7 +99,9 @@ def assert_everything_is_right(run, tolerance=2.5e-3):
         np.testing.assert_allclose(got, wanted, atol=tolerance)
 
 
-@pytest.mark.parametrize("engine", [("aby3", 128), ("aby3", 64, 22), ("aby3", 64, 16), ("semi2k",), ("cheetah",)], ids=str)
+@pytest.mark.parametrize(
+    "engine", [("aby3", 128), ("aby3", 64, 22), ("aby3", 64, 16), ("semi2k",), ("cheetah",)], ids=str
+)
 def test_other_rings_and_protocols(other_spu, engine):
     assert_everything_is_right(other_spu(*engine), 4e-3 if engine[-1] == 16 else 2.5e-3)
 
@@ -110,13 +118,19 @@ def test_compiler_options_and_exp_settings_do_not_matter():
 
     config = libspu.RuntimeConfig(libspu.ProtocolKind.ABY3, libspu.FieldType.FM64)
     config.fxp_exp_iters, config.fxp_exp_mode = 1, libspu.RuntimeConfig.ExpMode.EXP_PADE
-    options = libspu.CompilerOptions(disallow_mix_types_opts=True, disable_select_optimization=True, disable_reduce_truncation_optimization=True)
-    assert_everything_is_right(lambda function, x: simulation.sim_jax(simulation.Simulator(3, config), function, copts=options)(x))
+    options = libspu.CompilerOptions(
+        disallow_mix_types_opts=True, disable_select_optimization=True, disable_reduce_truncation_optimization=True
+    )
+    assert_everything_is_right(
+        lambda function, x: simulation.sim_jax(simulation.Simulator(3, config), function, copts=options)(x)
+    )
 
 
 def test_constant_operands(spu):
     x = np.linspace(-3, 3, 12, dtype=np.float32)
-    np.testing.assert_allclose(spu(lambda y: y * 0.5 + activations.gelu(x) * 0.25, x), x / 2 + jax.nn.gelu(x) / 4, atol=1e-3)
+    np.testing.assert_allclose(
+        spu(lambda y: y * 0.5 + activations.gelu(x) * 0.25, x), x / 2 + jax.nn.gelu(x) / 4, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(

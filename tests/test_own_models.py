@@ -24,7 +24,9 @@ class Layer(nn.Module):
 class Stacked(nn.Module):
     @nn.compact
     def __call__(self, x):
-        return nn.scan(nn.remat(Layer), variable_axes={"params": 0}, split_rngs={"params": True}, length=3)()(x, None)[0]
+        return nn.scan(nn.remat(Layer), variable_axes={"params": 0}, split_rngs={"params": True}, length=3)()(x, None)[
+            0
+        ]
 
 
 class Packed(nn.Module):
@@ -64,7 +66,11 @@ class Conformer(nn.Module):
     ("module", "inputs", "replaced"),
     [
         (Stacked(), (X,), {"rms_norm": 3, "gelu": 3}),
-        (Packed(), (IDS, SEGMENTS), {"embed": 1, "one_hot": 1, "softmax": 1, "soft_cap": 1, "log_softmax": 1, "take_along_axis": 1}),
+        (
+            Packed(),
+            (IDS, SEGMENTS),
+            {"embed": 1, "one_hot": 1, "softmax": 1, "soft_cap": 1, "log_softmax": 1, "take_along_axis": 1},
+        ),
         (Experts(), (X,), {"top_k": 1, "take_along_axis": 1, "softmax": 1}),
         (Recurrent(), (X,), {"sigmoid": 3, "tanh": 2}),
         (Conformer(), (X,), {"layer_norm": 1, "silu": 2, "softmax": 1, "sigmoid": 1, "rsqrt": 1}),
@@ -81,7 +87,11 @@ def test_linen(spu, module, inputs, replaced):
 def test_nnx(spu):
     class Model(nnx.Module):
         def __init__(self, rngs):
-            self.embed, self.norm, self.linear = nnx.Embed(20, 8, rngs=rngs), nnx.LayerNorm(8, rngs=rngs), nnx.Linear(8, 5, rngs=rngs)
+            self.embed, self.norm, self.linear = (
+                nnx.Embed(20, 8, rngs=rngs),
+                nnx.LayerNorm(8, rngs=rngs),
+                nnx.Linear(8, 5, rngs=rngs),
+            )
 
         def __call__(self, ids):
             return nnx.softmax(self.linear(nnx.gelu(self.norm(self.embed(ids)))))

@@ -28,7 +28,11 @@ def cluster(tmp_path, tiny_gpt2):
         certificates.create(role, tmp_path)
 
     def write(name="cluster.toml", tls=True, **settings):
-        settings = {"model": "public", "silence_seconds": 5} | {f"{role}.address": each for role, each in zip(ROLES, addresses, strict=True)} | settings
+        settings = (
+            {"model": "public", "silence_seconds": 5}
+            | {f"{role}.address": each for role, each in zip(ROLES, addresses, strict=True)}
+            | settings
+        )
         settings = {f"{role}.certificate": f"{role}.crt" for role in ROLES if tls} | settings
         (tmp_path / name).write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()))
         return tmp_path / name
@@ -41,7 +45,18 @@ def start(tmp_path, tiny_gpt2):
     with contextlib.ExitStack() as stack:
 
         def start(role, file, *options):
-            command = [sys.executable, "-m", "mpc_approx", "party", role, "--cluster", file, "--key", tmp_path / f"{role}.key", *options]
+            command = [
+                sys.executable,
+                "-m",
+                "mpc_approx",
+                "party",
+                role,
+                "--cluster",
+                file,
+                "--key",
+                tmp_path / f"{role}.key",
+                *options,
+            ]
             command += ["--weights", tiny_gpt2] * (role == "owner")
             pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
             process = stack.enter_context(subprocess.Popen(list(map(str, command)), text=True, **pipes))
@@ -83,7 +98,9 @@ def test_two_prompts_over_tls_with_a_slow_step_between(cluster, start, tiny_gpt2
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "cut off"])
 def test_a_lost_party_ends_the_others(cluster, start, how):
     file = cluster(tls=False)
-    owner, client, helper = (start(role, file, *["w1"] * (role == "client" and how == signal.SIGKILL)) for role in ROLES)
+    owner, client, helper = (
+        start(role, file, *["w1"] * (role == "client" and how == signal.SIGKILL)) for role in ROLES
+    )
     wait_for(helper, "Connected")
     (host,) = psutil.Process(helper.pid).children()
     host.send_signal(how)
@@ -98,7 +115,9 @@ def test_a_wrong_certificate_is_refused(cluster, start, tmp_path):
     (tmp_path / "forged").mkdir()
     forged, key = certificates.create("helper", tmp_path / "forged")
     file = cluster(connect_seconds=12)
-    impostor = start("helper", cluster("forged.toml", connect_seconds=12, **{"helper.certificate": str(forged)}), "--key", key)
+    impostor = start(
+        "helper", cluster("forged.toml", connect_seconds=12, **{"helper.certificate": str(forged)}), "--key", key
+    )
     errors = failures(start("owner", file), start("client", file, "w1"), impostor)
     assert all("Could not connect" in error and "certificate" in error for error in errors)
 
@@ -153,5 +172,15 @@ def test_secrets_stay_with_their_parties(cluster, tiny_gpt2, tmp_path):
     if not shutil.which("unshare") or subprocess.run([*sandbox, "true"], check=False).returncode:
         pytest.skip("needs Linux namespaces")
     script = Path(__file__).with_name("watch_parties.py")
-    found = json.loads(subprocess.check_output([*sandbox, sys.executable, script, cluster(tls=False, silence_seconds=30), tiny_gpt2], timeout=300))
-    assert found == {"can read weights": ["owner"], "can read prompt": ["client"], "on the wire": ["control"], "in logs": ["control"], "printed": ["client"]}
+    found = json.loads(
+        subprocess.check_output(
+            [*sandbox, sys.executable, script, cluster(tls=False, silence_seconds=30), tiny_gpt2], timeout=300
+        )
+    )
+    assert found == {
+        "can read weights": ["owner"],
+        "can read prompt": ["client"],
+        "on the wire": ["control"],
+        "in logs": ["control"],
+        "printed": ["client"],
+    }

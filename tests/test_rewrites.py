@@ -20,7 +20,10 @@ from mpc_approx.ledger import Ledger
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(4, 16, 8)).astype(np.float32)
-WEIGHTS = {name: RANDOM.normal(size=shape).astype(np.float32) / 2 for name, shape in {"w": (8, 12), "b": (12,), "scale": (8,), "shift": (8,)}.items()}
+WEIGHTS = {
+    name: RANDOM.normal(size=shape).astype(np.float32) / 2
+    for name, shape in {"w": (8, 12), "b": (12,), "scale": (8,), "shift": (8,)}.items()
+}
 
 
 def scores(x):
@@ -32,7 +35,10 @@ CASES = {
     "fold_activation_gains": (lambda p, x: jax.nn.gelu(x @ p["w"] + p["b"]), "bytes"),
     "prune": (lambda p, x: (jax.nn.gelu(x @ p["w"]) + x[..., :1]).transpose(1, 0, 2)[-1], "bytes"),
     "tame_masks": (lambda p, x: jax.nn.softmax(scores(x) + jnp.where(x[:, None, :, 0] > -1, 0, -1e4)), "bytes"),
-    "skip_hidden_scores": (lambda p, x: jax.nn.softmax(jnp.where(jnp.tri(16, dtype=bool) & (x[:, None, :, 0] > -9), scores(x), -1e9)), "bytes"),
+    "skip_hidden_scores": (
+        lambda p, x: jax.nn.softmax(jnp.where(jnp.tri(16, dtype=bool) & (x[:, None, :, 0] > -9), scores(x), -1e9)),
+        "bytes",
+    ),
     "exact_constants": (lambda p, x: x * 8.0, "bytes"),
     "lay_out_products": (lambda p, x: scores(x), "messages"),
 }
@@ -58,7 +64,9 @@ def test_logits_for_an_argmax_are_not_truncated(spu):
     def function(p, x):
         return (x @ p["w"]).argmax(-1)
 
-    (before, cost_before), (after, cost_after) = (run_with(spu, rewrites, function) for rewrites in ((), pipeline.REWRITES))
+    (before, cost_before), (after, cost_after) = (
+        run_with(spu, rewrites, function) for rewrites in ((), pipeline.REWRITES)
+    )
     np.testing.assert_array_equal(after, before)
     assert cost_before.bytes - cost_after.bytes == 28 * 4 * 16 * 12
 
@@ -119,14 +127,19 @@ def test_random_programs_keep_their_results(steps):
         return x
 
     graph = trace_model(lambda _, x: function(x), None, (X[:3, :5],)).graph
-    plain, rewritten = (pipeline.optimize(graph, Ledger(Policy("precise")), rewrites) for rewrites in ((), pipeline.REWRITES))
+    plain, rewritten = (
+        pipeline.optimize(graph, Ledger(Policy("precise")), rewrites) for rewrites in ((), pipeline.REWRITES)
+    )
     expected = jax.jit(lambda x: plain.evaluate([x]))(X[:3, :5])
     np.testing.assert_allclose(jax.jit(lambda x: emit.emit(rewritten, [x]))(X[:3, :5]), expected, atol=1e-3, rtol=1e-3)
 
 
 def test_prepared_weights_serve_other_lengths_and_stay_out_of_the_program(spu):
     model, weights = models_for_tests.build("GPT2LMHeadModel", num_hidden_layers=1)
-    other, ids = models_for_tests.build("GPT2LMHeadModel", num_hidden_layers=1, seed=1)[1], np.arange(6, dtype=np.int32)[None]
+    other, ids = (
+        models_for_tests.build("GPT2LMHeadModel", num_hidden_layers=1, seed=1)[1],
+        np.arange(6, dtype=np.int32)[None],
+    )
 
     def forward(weights, ids):
         return model(ids, params=weights).logits[:, -1]
@@ -134,10 +147,15 @@ def test_prepared_weights_serve_other_lengths_and_stay_out_of_the_program(spu):
     prepared = mpc_approx.prepare(forward, weights, ids)
     sent = cloudpickle.dumps(prepared.run)
     assert not any(leaf.tobytes()[:16] in sent for leaf in jax.tree.leaves(weights))
-    np.testing.assert_allclose(spu(pickle.loads(sent), prepared.weights, ids[:, :3]), forward(weights, ids[:, :3]), atol=0.01)
+    np.testing.assert_allclose(
+        spu(pickle.loads(sent), prepared.weights, ids[:, :3]), forward(weights, ids[:, :3]), atol=0.01
+    )
     assert sum(x.size for x in prepared.weights.values()) < 1.02 * sum(x.size for x in jax.tree.leaves(weights))
 
-    first, second = (spu.session.compile(each.run, each.weights, ids) for each in (prepared, mpc_approx.prepare(forward, other, ids + 7)))
+    first, second = (
+        spu.session.compile(each.run, each.weights, ids)
+        for each in (prepared, mpc_approx.prepare(forward, other, ids + 7))
+    )
     assert first.text == second.text
     signature = re.search(r"func.func @main\((.*)\) -> (.*) {", first.text)
     assert all("pphlo.secret" in part for part in (*signature[1].split(", "), signature[2]))

@@ -19,13 +19,30 @@ def isolated(script, *arguments):
     start = "import os, sys, watch_parties; watch_parties.bring_up_loopback(); os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
     sandbox = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
     environment = os.environ | {"PYTHONPATH": f"{HERE}:{HERE.parent / 'examples'}", "RAY_USAGE_STATS_ENABLED": "0"}
-    done = subprocess.run([*sandbox, sys.executable, "-c", start, script, *arguments], env=environment, capture_output=True, text=True, timeout=240, check=False)
+    done = subprocess.run(
+        [*sandbox, sys.executable, "-c", start, script, *arguments],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=240,
+        check=False,
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
 
 
 def test_the_example_in_float16(tiny_gpt2):
-    out = isolated(HERE.parent / "examples/secretflow_gpt2.py", "--model", tiny_gpt2, "--prompt", "w1 w2", "--tokens", "3", "--dtype", "float16")
+    out = isolated(
+        HERE.parent / "examples/secretflow_gpt2.py",
+        "--model",
+        tiny_gpt2,
+        "--prompt",
+        "w1 w2",
+        "--tokens",
+        "3",
+        "--dtype",
+        "float16",
+    )
     model = mpc_approx.load(tiny_gpt2)
     assert out.count("w1 w2" + model.decode(models_for_tests.exact_greedy(model, "w1 w2", 3)[0])) == 1
 

@@ -78,7 +78,10 @@ def test_log_softmax_on_spu(spu, random):
     np.testing.assert_allclose(spu(activations.log_softmax, x), special.log_softmax(x, -1), atol=4e-3)
 
 
-@given(arrays.arrays(np.float32, (3, 4, 5), elements=st.floats(-200, 200, width=32)), st.sampled_from([0, 1, -1, (0, 2), None]))
+@given(
+    arrays.arrays(np.float32, (3, 4, 5), elements=st.floats(-200, 200, width=32)),
+    st.sampled_from([0, 1, -1, (0, 2), None]),
+)
 def test_any_axis(x, axis):
     np.testing.assert_allclose(activations.softmax(x, axis), special.softmax(x, axis), atol=1e-3)
     np.testing.assert_allclose(activations.log_softmax(x, axis), special.log_softmax(x, axis), atol=4e-3)
@@ -87,5 +90,8 @@ def test_any_axis(x, axis):
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_gradient_under_vmap(random, name):
     x, weights = random.normal(size=(2, 3, 7)).astype(np.float32)
-    ours, stock = (jax.vmap(jax.grad(lambda x, w, m=module: getattr(m, name)(x) @ w))(x, weights) for module in (activations, jax.nn))
+    ours, stock = (
+        jax.vmap(jax.grad(lambda x, w, m=module: getattr(m, name)(x) @ w))(x, weights)
+        for module in (activations, jax.nn)
+    )
     np.testing.assert_allclose(ours, stock, atol=3e-3)

@@ -55,12 +55,16 @@ def main(cluster, weights):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         processes[role] = subprocess.Popen(command, env=os.environ | {"TMPDIR": str(cluster.parent / role)}, **pipes)
     for name, path in ("weights", weights / "flax_model.msgpack"), ("prompt", prompts / "prompt"):
-        found[f"can read {name}"] = [role for role in processes if not subprocess.call(confined(role, "test", "-e", path))]
+        found[f"can read {name}"] = [
+            role for role in processes if not subprocess.call(confined(role, "test", "-e", path))
+        ]
 
     processes["client"].stdin.write((prompts / "prompt").read_bytes())
     processes["client"].stdin.flush()
     printed = {"client": processes["client"].stdout.readline()}
-    logs = b"".join(path.read_bytes() for role in processes for path in (cluster.parent / role).rglob("*") if path.is_file())
+    logs = b"".join(
+        path.read_bytes() for role in processes for path in (cluster.parent / role).rglob("*") if path.is_file()
+    )
     for role in "client", "owner", "helper":
         out, err = processes[role].communicate()
         printed[role], logs = printed.get(role, b"") + out, logs + err

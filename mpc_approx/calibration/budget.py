@@ -73,11 +73,17 @@ def calibrate(function: Callable[..., Any], weights: Any, *inputs: Any, logits: 
     """
     traced = trace_model(function, weights, inputs).graph
     graph = pipeline.recognize(traced)
-    sites = [node for node in graph.nodes if type(node.kernel) in (Activation, Softmax) and node.kernel.pending and node.kind != "exp" and node.size]
+    sites = [
+        node
+        for node in graph.nodes
+        if type(node.kernel) in (Activation, Softmax) and node.kernel.pending and node.kind != "exp" and node.size
+    ]
     if all(node.kind == "softmax" for node in sites) or not graph.outputs[0].is_float:
         raise UsageError("Calibration needs a function that calls an activation and returns floats, such as logits.")
     arrays = filter(pipeline.is_array, jax.tree.leaves((weights, inputs)))
-    sensitivity = Sensitivity(graph, sites, [jnp.asarray(x, node.dtype) for x, node in zip(arrays, graph.inputs, strict=True)], logits)
+    sensitivity = Sensitivity(
+        graph, sites, [jnp.asarray(x, node.dtype) for x, node in zip(arrays, graph.inputs, strict=True)], logits
+    )
 
     forms: dict[tuple[str, Activation], Any] = collections.defaultdict(float)
     harm: dict[str, float] = collections.defaultdict(float)
@@ -93,11 +99,21 @@ def calibrate(function: Callable[..., Any], weights: Any, *inputs: Any, logits: 
     options = {site: _options(*site, forms[site], members[site]) for site in forms}
     # Try the fast softmax in the layers that mind it least, one more each time, and keep the best outcome.
     before, after = (_softmax_bytes(traced, preset) for preset in ("default", "fast"))
-    order = sorted((path for path in harm if path and before[path] > after[path]), key=lambda path: harm[path] / (before[path] - after[path]))
-    plans = [(order[:n], _spend(options, _SPENT_SHARE * sum(before[path] - after[path] for path in order[:n]))) for n in range(len(order) + 1)]
-    cheapened, fits = min(plans, key=lambda plan: sum(map(harm.__getitem__, plan[0])) + sum(each.damage for each in plan[1].values()))
+    order = sorted(
+        (path for path in harm if path and before[path] > after[path]),
+        key=lambda path: harm[path] / (before[path] - after[path]),
+    )
+    plans = [
+        (order[:n], _spend(options, _SPENT_SHARE * sum(before[path] - after[path] for path in order[:n])))
+        for n in range(len(order) + 1)
+    ]
+    cheapened, fits = min(
+        plans, key=lambda plan: sum(map(harm.__getitem__, plan[0])) + sum(each.damage for each in plan[1].values())
+    )
 
-    modules: dict[str, dict[str, Any]] = collections.defaultdict(dict, {glob.escape(path): {"softmax": "fast"} for path in cheapened})
+    modules: dict[str, dict[str, Any]] = collections.defaultdict(
+        dict, {glob.escape(path): {"softmax": "fast"} for path in cheapened}
+    )
     layers = []
     for (path, kernel), chosen in fits.items():
         modules[glob.escape(path) or "*"][kernel.name] = dataclasses.replace(chosen.fit, gradient=kernel.fit.gradient)
@@ -113,14 +129,23 @@ def calibrate(function: Callable[..., Any], weights: Any, *inputs: Any, logits: 
 def _options(path: str, kernel: Activation, form: np.ndarray, nodes: list[Node]) -> list[_Option]:
     """The default fit, then those made for this site."""
     if not np.isfinite(form).all():
-        raise UsageError(f"The sample gives NaN or infinity at {path or 'the top level'}. Run check() to find the cause.")
+        raise UsageError(
+            f"The sample gives NaN or infinity at {path or 'the top level'}. Run check() to find the cause."
+        )
     values, vectors = np.linalg.eigh(form)
     default, total = kernel.fit, max(values.sum(), 1e-300)
     samples = BINS, np.sqrt(values.clip(0) / total)[:, None] * vectors.T
     target = Target(FUNCTIONS[kernel.function], -(2.0**25), 2.0**25, default.max_error, samples=samples)
-    fits = [default, *(fitting.search(dataclasses.replace(target, budget=default.max_error * factor)) for factor in _BUDGETS)]
+    fits = [
+        default,
+        *(fitting.search(dataclasses.replace(target, budget=default.max_error * factor)) for factor in _BUDGETS),
+    ]
     elements = sum(node.size for node in nodes)
-    return [_Option(fitting.sample_error(fit, target) * total, (fit.cost.bytes - default.cost.bytes) * elements, fit) for fit in fits if fit]
+    return [
+        _Option(fitting.sample_error(fit, target) * total, (fit.cost.bytes - default.cost.bytes) * elements, fit)
+        for fit in fits
+        if fit
+    ]
 
 
 def _spend(options: dict[Any, list[_Option]], allowance: float) -> dict[Any, _Option]:
@@ -130,8 +155,14 @@ def _spend(options: dict[Any, list[_Option]], allowance: float) -> dict[Any, _Op
         return min((each for each in candidates if each.extra_bytes <= limit), key=lambda each: each.damage)
 
     chosen = {site: best(candidates, 0) for site, candidates in options.items()}
-    upgrades = {site: upgrade for site, candidates in options.items() if (upgrade := best(candidates, allowance)).extra_bytes > 0}
-    for site in sorted(upgrades, key=lambda site: (upgrades[site].damage - chosen[site].damage) / upgrades[site].extra_bytes):
+    upgrades = {
+        site: upgrade
+        for site, candidates in options.items()
+        if (upgrade := best(candidates, allowance)).extra_bytes > 0
+    }
+    for site in sorted(
+        upgrades, key=lambda site: (upgrades[site].damage - chosen[site].damage) / upgrades[site].extra_bytes
+    ):
         if upgrades[site].extra_bytes <= allowance:
             chosen[site], allowance = upgrades[site], allowance - upgrades[site].extra_bytes
     return chosen

@@ -45,8 +45,12 @@ class Sensitivity:
         """Each site's gradient as rows, a few times over. The squares of their effects add up to the KL divergence."""
         y = self._output
         for key in jax.random.split(jax.random.PRNGKey(0), _PROBES):
-            if self._logits:  # The gradient of a sampled token's log-probability has the Fisher information as covariance.
-                direction = jax.nn.one_hot(jax.random.categorical(key, y), y.shape[-1]) - jnp.exp(y - jax.nn.logsumexp(y, -1, keepdims=True))
+            if (
+                self._logits
+            ):  # The gradient of a sampled token's log-probability has the Fisher information as covariance.
+                direction = jax.nn.one_hot(jax.random.categorical(key, y), y.shape[-1]) - jnp.exp(
+                    y - jax.nn.logsumexp(y, -1, keepdims=True)
+                )
             else:
                 direction = jax.random.normal(key, y.shape)
             (gradients,) = self._pull_back(direction / math.sqrt(2 * _PROBES * math.prod(y.shape[:-1])))
@@ -62,5 +66,7 @@ def binned_form(x: Any, gradient: np.ndarray) -> np.ndarray:
     """The matrix Q for which δᵀ·Q·δ is the damage done by an activation whose errors at `BINS` are δ."""
     bins = np.rint((np.nan_to_num(as_rows(x)).clip(BINS[0], BINS[-1]) - BINS[0]) / (BINS[1] - BINS[0])).astype(int)
     rows = np.arange(len(bins))[:, None] % _MAX_ROWS  # Rows are taken as independent, so several may share a sum.
-    sums = np.bincount((rows * len(BINS) + bins).ravel(), gradient.ravel(), (rows.max() + 1) * len(BINS)).reshape(-1, len(BINS))
+    sums = np.bincount((rows * len(BINS) + bins).ravel(), gradient.ravel(), (rows.max() + 1) * len(BINS)).reshape(
+        -1, len(BINS)
+    )
     return sums.T @ sums

@@ -16,21 +16,33 @@ from mpc_approx.errors import ApproximationWarning, RunError, UsageError
 COMMANDS = (generate, fit, calibrate, check, profile, party, certificate)
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="mpc-approx", description="Fast, correct transformer inference on SecretFlow's SPU.")
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="mpc-approx", description="Fast, correct transformer inference on SecretFlow's SPU."
+    )
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for command in COMMANDS:
         summary = (command.__doc__ or "").splitlines()[0]
-        subparser = subparsers.add_parser(command.__name__.rpartition(".")[2], help=summary, description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+        subparser = subparsers.add_parser(
+            command.__name__.rpartition(".")[2],
+            help=summary,
+            description=command.__doc__,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
         subparser.set_defaults(run=command.run)
         command.add_arguments(subparser)
-    return parser
+    # argparse takes positional arguments from one place only, but prompts may stand before and after options.
+    options, rest = parser.parse_known_args(arguments)
+    if rest and ("prompt" not in options or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    vars(options).get("prompt", []).extend(rest)
+    return options
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exits with 0, or with 1 for a failed check, 2 for bad input, 3 for a failed run and 130 after Ctrl-C."""
-    options = make_parser().parse_args(arguments)
+    options = parse(arguments)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:

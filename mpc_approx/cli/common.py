@@ -20,14 +20,23 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def add_format(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--ring-bits", type=int, default=64, choices=(32, 64, 128), help="SPU's ring size (default: 64)")
-    parser.add_argument("--fraction-bits", type=int, default=0, metavar="N", help="default: SPU's own, 18 for a 64-bit ring")
+    parser.add_argument(
+        "--ring-bits", type=int, default=64, choices=(32, 64, 128), help="SPU's ring size (default: 64)"
+    )
+    parser.add_argument(
+        "--fraction-bits", type=int, default=0, metavar="N", help="default: SPU's own, 18 for a 64-bit ring"
+    )
 
 
 def add_report(parser: argparse.ArgumentParser) -> None:
     """For the commands that examine a recipe."""
     add_model(parser)
-    parser.add_argument("--policy", "--recipe", default="default", help="fast, default, precise, a saved policy, or the recipe stock, tutorial, puma or best")
+    parser.add_argument(
+        "--policy",
+        "--recipe",
+        default="default",
+        help="fast, default, precise, a saved policy, or the recipe stock, tutorial, puma or best",
+    )
     add_format(parser)
     add_json(parser)
     parser.add_argument("--html", metavar="FILE", help="write a report with plots")
@@ -35,7 +44,11 @@ def add_report(parser: argparse.ArgumentParser) -> None:
 
 def add_prompts(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="*", help="text to continue")
-    parser.add_argument("--prompts", metavar="FILE", help="a UTF-8 file with a prompt on each line; unlike arguments, it stays out of the process list")
+    parser.add_argument(
+        "--prompts",
+        metavar="FILE",
+        help="a UTF-8 file with a prompt on each line; unlike arguments, it stays out of the process list",
+    )
     parser.add_argument("--tokens", type=int, default=10, metavar="N", help="new tokens for each prompt (default: 10)")
 
 
@@ -88,7 +101,13 @@ def progress(quiet: bool = False, bar: bool = True) -> Iterator[Callable[[str, i
     if quiet or not bar or not out.is_terminal:
         yield as_lines
         return
-    columns = display.SpinnerColumn(), "{task.description}", display.BarColumn(), display.MofNCompleteColumn(), display.TimeElapsedColumn()
+    columns = (
+        display.SpinnerColumn(),
+        "{task.description}",
+        display.BarColumn(),
+        display.MofNCompleteColumn(),
+        display.TimeElapsedColumn(),
+    )
     with display.Progress(*columns, console=out, transient=True, redirect_stdout=False) as live:
         task = live.add_task("Loading", total=None)
         yield lambda stage, done, total: live.update(task, description=stage, completed=done, total=total, refresh=True)

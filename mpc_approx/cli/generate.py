@@ -17,18 +17,29 @@ from mpc_approx.errors import UsageError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_request(parser)
     common.add_model(parser)
-    parser.add_argument("--dtype", default="float32", choices=("float32", "float16", "bfloat16"), help="of the model's blocks (default: float32)")
+    parser.add_argument(
+        "--dtype",
+        default="float32",
+        choices=("float32", "float16", "bfloat16"),
+        help="of the model's blocks (default: float32)",
+    )
     parser.add_argument("--policy", default="default", help="fast, default, precise, or a saved policy")
 
 
 def add_request(parser: argparse.ArgumentParser) -> None:
     common.add_prompts(parser)
-    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="sample at this temperature (default: 0, greedy)")
+    parser.add_argument(
+        "--temperature", type=float, default=0.0, metavar="T", help="sample at this temperature (default: 0, greedy)"
+    )
     parser.add_argument("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")
     parser.add_argument("--seed", type=int, metavar="N", help="make sampling repeatable")
-    parser.add_argument("--pad-to", type=int, default=0, metavar="N", help="pad prompts to N tokens, to keep their length secret")
+    parser.add_argument(
+        "--pad-to", type=int, default=0, metavar="N", help="pad prompts to N tokens, to keep their length secret"
+    )
     parser.add_argument("--stream", action="store_true", help="show the text as it is made")
-    parser.add_argument("--stop-early", action="store_true", help="stop at the end of the text; the other parties learn its length")
+    parser.add_argument(
+        "--stop-early", action="store_true", help="stop at the end of the text; the other parties learn its length"
+    )
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     common.add_json(parser)
 
@@ -43,7 +54,9 @@ def run(options: argparse.Namespace) -> None:
         from mpc_approx.recipes import read_policy
 
         policy = read_policy(options.policy)
-        with Generator(options.model, dtype=options.dtype, policy=policy, progress=None if options.stream else progress) as generator:
+        with Generator(
+            options.model, dtype=options.dtype, policy=policy, progress=None if options.stream else progress
+        ) as generator:
             result = request(generator, prompts[0] if len(prompts) == 1 else prompts, options)
     show(generator.model, prompts, result, options)
 

@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("role", choices=("owner", "client", "helper", "local"))
     parser.add_argument("--cluster", metavar="FILE", help="the cluster file that all parties share")
     parser.add_argument("--key", default="", metavar="FILE", help="this party's private key, for TLS")
-    parser.add_argument("--weights", default="", metavar="NAME", help="owner: a hub name or folder, if not the cluster's model")
+    parser.add_argument(
+        "--weights", default="", metavar="NAME", help="owner: a hub name or folder, if not the cluster's model"
+    )
     parser.add_argument("--model", help=f"local: a hub name or folder (default: {common.DEFAULT_MODEL})")
     parser.add_argument("--policy", help="local: fast, default, precise, or a saved policy")
     generate.add_request(parser)
@@ -34,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     local, prompts = options.role == "local", common.prompts(options)
     if local == bool(options.cluster) or (not local and (options.model or options.policy)):
-        raise UsageError("A party takes --cluster FILE, which names the model and the policy. Only `party local` takes --model and --policy instead.")
+        raise UsageError(
+            "A party takes --cluster FILE, which names the model and the policy. Only `party local` takes --model and --policy instead."
+        )
     if prompts and options.role in ("owner", "helper"):
         raise UsageError(f"Only the client sees prompts. Start the {options.role} without them.")
     from mpc_approx.runtime.cluster import Cluster
@@ -48,14 +52,21 @@ def run(options: argparse.Namespace) -> None:
         generation.make_request(model, prompt, **generate.settings(options))
     with contextlib.ExitStack() as stack:
         source = cluster or stack.enter_context(party.local_cluster(name, options.policy or "default"))
-        role, progress = "client" if local else options.role, stack.enter_context(common.progress(options.quiet, bar=False))
+        role, progress = (
+            "client" if local else options.role,
+            stack.enter_context(common.progress(options.quiet, bar=False)),
+        )
         progress("Waiting for the other parties", 0, 0)
-        generator = stack.enter_context(party.join(source, role, key=options.key, weights=options.weights, progress=progress))
+        generator = stack.enter_context(
+            party.join(source, role, key=options.key, weights=options.weights, progress=progress)
+        )
         progress("Connected", 0, 0)
         threading.Thread(target=_exit_with, args=(generator.session,), daemon=True).start()
         if role != "client":
             generator.serve()
-        for prompt in prompts or (line.rstrip("\r\n") for line in sys.stdin if line.strip()) if role == "client" else ():
+        for prompt in (
+            prompts or (line.rstrip("\r\n") for line in sys.stdin if line.strip()) if role == "client" else ()
+        ):
             generate.show(generator.model, [prompt], generate.request(generator, prompt, options), options)
 
 

@@ -16,7 +16,9 @@ from mpc_approx.cli import common
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--length", type=int, default=32, metavar="N", help="tokens in the prompt (default: 32)")
     parser.add_argument("--batch", type=int, default=1, metavar="N", help="prompts or images at once (default: 1)")
-    parser.add_argument("--baseline", default="stock", help="what to compare with, in the forms of --policy (default: stock)")
+    parser.add_argument(
+        "--baseline", default="stock", help="what to compare with, in the forms of --policy (default: stock)"
+    )
     parser.add_argument("--measure", action="store_true", help="run on SPU instead of estimating")
     common.add_report(parser)
 
@@ -27,4 +29,6 @@ def run(options: argparse.Namespace) -> None:
 
     files.require_writable(options.html)
     names = ("length", "batch", "policy", "baseline", "measure", "ring_bits", "fraction_bits")
-    common.report(profile_model(models.load(options.model), **{name: getattr(options, name) for name in names}), options)
+    common.report(
+        profile_model(models.load(options.model), **{name: getattr(options, name) for name in names}), options
+    )

@@ -68,10 +68,14 @@ def map_bodies(params: dict[str, Any], transform: Callable[[Graph], Graph]) -> d
     return {name: visit(value) for name, value in params.items()}
 
 
-def _inline(builder: Builder, closed: Any, inputs: Sequence[Node], outer: scopes.Scopes, part_of: str = "") -> list[Node]:
+def _inline(
+    builder: Builder, closed: Any, inputs: Sequence[Node], outer: scopes.Scopes, part_of: str = ""
+) -> list[Node]:
     jaxpr, constants = (closed.jaxpr, closed.consts) if isinstance(closed, jax.core.ClosedJaxpr) else (closed, ())
     nodes = dict(zip(jaxpr.invars, inputs, strict=True))
-    nodes.update((var, _constant(builder, value, var.aval)) for var, value in zip(jaxpr.constvars, constants, strict=True))
+    nodes.update(
+        (var, _constant(builder, value, var.aval)) for var, value in zip(jaxpr.constvars, constants, strict=True)
+    )
 
     def read(var: Any) -> Node:
         return _constant(builder, var.val, var.aval) if isinstance(var, jax.core.Literal) else nodes[var]
@@ -116,13 +120,21 @@ def _convert(builder: Builder, eqn: Any, operands: list[Node]) -> list[Node]:
         return [builder.transpose(operands[0], params["permutation"])]
     if op == "broadcast_in_dim":
         sizes = dict(zip(params["broadcast_dimensions"], operands[0].shape, strict=True))
-        return [builder.broadcast(builder.reshape(operands[0], [sizes.get(i, 1) for i in range(avals[0].ndim)]), avals[0].shape)]
+        return [
+            builder.broadcast(
+                builder.reshape(operands[0], [sizes.get(i, 1) for i in range(avals[0].ndim)]), avals[0].shape
+            )
+        ]
     if op == "convert_element_type" and operands[0].dtype == avals[0].dtype:
         return operands
     if op == "add_any":
         return [builder.bind(lax.add_p, *operands)]
     if op == "bitcast_convert_type":  # The bits of a half are not those of its wide form.
-        x = builder.kernel(Cast(eqn.invars[0].aval.dtype), *operands) if operands[0].dtype != eqn.invars[0].aval.dtype else operands[0]
+        x = (
+            builder.kernel(Cast(eqn.invars[0].aval.dtype), *operands)
+            if operands[0].dtype != eqn.invars[0].aval.dtype
+            else operands[0]
+        )
         y = builder.bind(eqn.primitive, x, **params)
         return [y if y.dtype == avals[0].dtype else builder.kernel(Cast(avals[0].dtype), y)]
     params.update({name: widened(value) for name, value in params.items() if isinstance(value, np.dtype)})
@@ -135,7 +147,9 @@ def _convert(builder: Builder, eqn: Any, operands: list[Node]) -> list[Node]:
     return [builder.make(eqn.primitive, operands, params, aval, i) for i, aval in enumerate(avals)]
 
 
-def _unroll(builder: Builder, params: dict[str, Any], operands: list[Node], here: scopes.Scopes, part_of: str) -> list[Node]:
+def _unroll(
+    builder: Builder, params: dict[str, Any], operands: list[Node], here: scopes.Scopes, part_of: str
+) -> list[Node]:
     fixed, carried = params["num_consts"], params["num_carry"]
     constants, carry, stacks = operands[:fixed], operands[fixed : fixed + carried], operands[fixed + carried :]
     steps: dict[int, list[Node]] = {}

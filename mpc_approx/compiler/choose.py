@@ -24,10 +24,18 @@ HAZARDS = {
     **dict.fromkeys(("log", "log1p", "expm1", "pow", "erf", "erfc", "tanh", "sin", "cos"), "is costly"),
     **dict.fromkeys(("floor", "ceil", "round", "rem"), "is costly, as it takes a number apart into bits"),
     **dict.fromkeys(("sort", "top_k", "argmax", "argmin"), "is costly"),
-    **dict.fromkeys(("gather", "scatter", "scatter-add", "dynamic_slice", "dynamic_update_slice"), "loops over secret indices"),
+    **dict.fromkeys(
+        ("gather", "scatter", "scatter-add", "dynamic_slice", "dynamic_update_slice"), "loops over secret indices"
+    ),
     **dict.fromkeys(("random_bits", "threefry2x32"), "assumes 32-bit words; pass the randomness in as a secret input"),
 }
-_INDEXING = {"gather": slice(1, 2), "scatter": slice(1, 2), "scatter-add": slice(1, 2), "dynamic_slice": slice(1, None), "dynamic_update_slice": slice(2, None)}
+_INDEXING = {
+    "gather": slice(1, 2),
+    "scatter": slice(1, 2),
+    "scatter-add": slice(1, 2),
+    "dynamic_slice": slice(1, None),
+    "dynamic_update_slice": slice(2, None),
+}
 
 _scoped: weakref.WeakValueDictionary[str, Ledger] = weakref.WeakValueDictionary()
 

@@ -54,11 +54,18 @@ def find_loops(graph: Graph) -> list[Loop]:
     # What comes before any real work, such as masks, is left out. The first layer then looks like the others.
     body: dict[Node, None] = {}
     for node in in_order(deepest_first, skip=lambda node: node.is_constant):
-        if node.op == "dot_general" or (node.kernel and node.kernel.mixed_axes != 0) or any(x in body for x in node.inputs):
+        if (
+            node.op == "dot_general"
+            or (node.kernel and node.kernel.mixed_axes != 0)
+            or any(x in body for x in node.inputs)
+        ):
             body[node] = None
     order = list(body)
     kinds: dict[Any, int] = {}
-    signatures = [(node.primitive, hashable(node.params), node.result, node.aval, node.is_secret, *(x.aval for x in node.inputs)) for node in order]
+    signatures = [
+        (node.primitive, hashable(node.params), node.result, node.aval, node.is_secret, *(x.aval for x in node.inputs))
+        for node in order
+    ]
     return _split(order, np.array([kinds.setdefault(signature, len(kinds)) for signature in signatures]))
 
 
@@ -85,7 +92,9 @@ def _split(order: list[Node], kinds: np.ndarray) -> list[Loop]:
 def _as_loop(runs: list[list[Node]]) -> Loop | None:
     """A loop, if each operand lies at one place of its own run, at one place of the run before, or outside them all."""
     place = {node: (i, j) for i, run in enumerate(runs) for j, node in enumerate(run)}
-    feeds = dict.fromkeys(feed for column in zip(*runs, strict=True) for feed in zip(*(node.inputs for node in column), strict=True))
+    feeds = dict.fromkeys(
+        feed for column in zip(*runs, strict=True) for feed in zip(*(node.inputs for node in column), strict=True)
+    )
     outer = []
     for feed in feeds:
         found, column = [place.get(x) for x in feed], place.get(feed[-1], (0, 0))[1]
@@ -104,10 +113,17 @@ def _run_loop(graph: Graph, loop: Loop, values: dict[Node, Any]) -> dict[Node, A
     queued = [feed for feed in loop.feeds if feed[-1] not in inside and len(set(feed)) > 1]
     fixed = [feed[-1] for feed in loop.feeds if len(set(feed)) == 1 and not feed[-1].is_constant]
     # For each result that is read after the loop, the nodes from the first run that needs it onwards.
-    columns = [list(itertools.dropwhile(lambda node: inside.issuperset(graph.users[node]), column)) for column in zip(*loop.runs, strict=True)]
+    columns = [
+        list(itertools.dropwhile(lambda node: inside.issuperset(graph.users[node]), column))
+        for column in zip(*loop.runs, strict=True)
+    ]
     kept = [column for column in columns if column]
     handed_on = [last[loop.runs[-2].index(feed[-1])] for feed in carried]
-    body = Graph(graph.builder, (*(feed[-1] for feed in (*carried, *queued)), *fixed), (*handed_on, *(column[-1] for column in kept)))
+    body = Graph(
+        graph.builder,
+        (*(feed[-1] for feed in (*carried, *queued)), *fixed),
+        (*handed_on, *(column[-1] for column in kept)),
+    )
 
     def step(state: Any, _: None) -> Any:
         carry, queues, history = state
@@ -117,7 +133,9 @@ def _run_loop(graph: Graph, loop: Loop, values: dict[Node, Any]) -> dict[Node, A
 
     def placeholder(node: Node) -> Any:
         """Anything will do, but SPU charges for turning public zeros into a secret."""
-        secrets = (values[x] for x, *_ in carried if x.is_secret and node.is_secret and x.dtype == node.dtype and x.size)
+        secrets = (
+            values[x] for x, *_ in carried if x.is_secret and node.is_secret and x.dtype == node.dtype and x.size
+        )
         return jnp.broadcast_to(next(secrets, np.zeros(1, node.dtype)).ravel()[0], node.shape)
 
     blank = [[placeholder(column[0])] * len(column) for column in kept]

@@ -58,14 +58,20 @@ def is_whole(node: Node) -> bool:
     source = node
     while source.op in ("reshape", "transpose", "slice"):
         source = source.inputs[0]
-    return not node.is_float or (source.op == "convert_element_type" and not source.inputs[0].is_float and not source.is_constant)
+    return not node.is_float or (
+        source.op == "convert_element_type" and not source.inputs[0].is_float and not source.is_constant
+    )
 
 
 def _stock_cost(node: Node, engine: Engine) -> Cost:
     op, first, last = node.op, node.inputs[0], node.inputs[-1]
     float_product = price("multiply") + price("truncate")
     if op in ("mul", "dot_general", "conv_general_dilated"):
-        stack = math.prod(first.shape[axis] for axis in node.params["dimension_numbers"][1][0]) if op == "dot_general" else 1
+        stack = (
+            math.prod(first.shape[axis] for axis in node.params["dimension_numbers"][1][0])
+            if op == "dot_general"
+            else 1
+        )
         each = price("multiply") if first.is_secret and last.is_secret else Cost()
         each += Cost() if is_whole(first) or is_whole(last) else price("truncate")
         return each.stacked(node.size / stack).repeated(stack)
@@ -84,13 +90,21 @@ def _stock_cost(node: Node, engine: Engine) -> Cost:
     if op == "select_n" and first.is_secret:
         if origin(first).op in ("eq", "ne"):
             return _EQUALITY_TO_INT.stacked(node.size)
-        return (_BIT_TIMES_VALUE if any(x.is_secret for x in node.inputs[1:]) else price("convert_bit")).stacked(node.size)
-    if op == "convert_element_type" and (node.dtype == bool or first.dtype == bool or (first.is_float and not node.is_float)):
-        each = Cost(*STOCK["ne"]) if node.dtype == bool else price("convert_bit") if first.dtype == bool else _FLOAT_TO_INT
+        return (_BIT_TIMES_VALUE if any(x.is_secret for x in node.inputs[1:]) else price("convert_bit")).stacked(
+            node.size
+        )
+    if op == "convert_element_type" and (
+        node.dtype == bool or first.dtype == bool or (first.is_float and not node.is_float)
+    ):
+        each = (
+            Cost(*STOCK["ne"]) if node.dtype == bool else price("convert_bit") if first.dtype == bool else _FLOAT_TO_INT
+        )
         return each.stacked(node.size)
     if op in ("reduce_max", "reduce_min", "reduce_and", "reduce_or", "argmax", "argmin") and node.size:
         row = first.size // node.size
-        each = _MAX_WITH_INDEX if op.startswith("arg") else _BIT_TIMES_BIT if node.dtype == bool else Cost(*STOCK["max"])
+        each = (
+            _MAX_WITH_INDEX if op.startswith("arg") else _BIT_TIMES_BIT if node.dtype == bool else Cost(*STOCK["max"])
+        )
         return Cost(each.bytes * (first.size - node.size), each.messages * (row.bit_length() + row.bit_count() - 2))
     if op in ("gather", "dynamic_slice") and any(x.is_secret for x in node.inputs[1:]):
         width = math.prod(node.params["slice_sizes"])

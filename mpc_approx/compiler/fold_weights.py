@@ -28,7 +28,9 @@ def fold_norm_scales(graph: Graph) -> Graph:
             return None
         scale = builder.reshape(scale, [size if axis in weight_axes else 1 for axis, size in enumerate(weight.shape)])
         y = builder.with_inputs(node, [x, builder.bind(lax.mul_p, weight, scale)])
-        return y if bias is None else builder.bind(lax.add_p, y, builder.bind(node.primitive, bias, weight, **node.params))
+        return (
+            y if bias is None else builder.bind(lax.add_p, y, builder.bind(node.primitive, bias, weight, **node.params))
+        )
 
     return graph.rewritten_knowing(fold)
 
@@ -41,7 +43,10 @@ def fold_activation_gains(graph: Graph) -> Graph:
         return len(graph.users[node]) == 1 and (_is_dense(node, graph) if inner is node else is_private_layer(inner))
 
     def scale_layer(builder: Builder, node: Node, gain: float) -> Node:
-        operands = [builder.times(x, gain) if x.is_weight else x if node.op == "dot_general" else scale_layer(builder, x, gain) for x in node.inputs]
+        operands = [
+            builder.times(x, gain) if x.is_weight else x if node.op == "dot_general" else scale_layer(builder, x, gain)
+            for x in node.inputs
+        ]
         return builder.with_inputs(node, operands)
 
     def fold(builder: Builder, node: Node, old: Node) -> Node | None:
@@ -50,19 +55,29 @@ def fold_activation_gains(graph: Graph) -> Graph:
         gain, *others = {piece.gain for piece in node.kernel.fit.pieces}
         if others or not _SMALLEST_GAIN <= gain < 1:
             return None
-        return builder.kernel(dataclasses.replace(node.kernel, stretch=1 / gain), scale_layer(builder, node.inputs[0], gain))
+        return builder.kernel(
+            dataclasses.replace(node.kernel, stretch=1 / gain), scale_layer(builder, node.inputs[0], gain)
+        )
 
     return graph.rewritten_knowing(fold)
 
 
 def _is_dense(node: Node, graph: Graph) -> bool:
     """Whether this is x @ W, for a W that serves nothing else. Changing a tied W would mean sharing it twice."""
-    if node.op != "dot_general" or node.params["dimension_numbers"][1][0] or node.is_weight or not node.inputs[1].is_weight:
+    if (
+        node.op != "dot_general"
+        or node.params["dimension_numbers"][1][0]
+        or node.is_weight
+        or not node.inputs[1].is_weight
+    ):
         return False
     weight = node.inputs[1]
     forms = in_order([weight], skip=lambda form: form.size != weight.size)
     # A product with a folded bias reads the weight too, but only on its owner's side.
-    readers = [[user for user in graph.users[form] if not (user and user.is_weight and user.size < form.size)] for form in forms]
+    readers = [
+        [user for user in graph.users[form] if not (user and user.is_weight and user.size < form.size)]
+        for form in forms
+    ]
     return all(len(users) == 1 for users in readers)
 
 
@@ -76,4 +91,8 @@ def _split_weight(node: Node, op: str) -> tuple[Node, Node | None]:
 
 def _split_vector(node: Node, op: str) -> tuple[Node, Node | None]:
     x, weight = _split_weight(node, op)
-    return (x, weight) if weight is not None and weight.shape and weight.size == weight.shape[-1] == node.shape[-1] else (node, None)
+    return (
+        (x, weight)
+        if weight is not None and weight.shape and weight.size == weight.shape[-1] == node.shape[-1]
+        else (node, None)
+    )

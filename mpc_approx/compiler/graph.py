@@ -96,7 +96,11 @@ class Node:
     @functools.cached_property
     def scalar(self) -> float | None:
         """The one number that fills this array, if it is such a constant."""
-        if not self.is_constant or not 0 < self.size <= 2**22 or not jnp.issubdtype(self.dtype, jnp.number) | (self.dtype == bool):
+        if (
+            not self.is_constant
+            or not 0 < self.size <= 2**22
+            or not jnp.issubdtype(self.dtype, jnp.number) | (self.dtype == bool)
+        ):
             return None
         values = compact(self.value).ravel()
         return values[0].item() if np.isrealobj(values) and np.all(values == values[0]) else None
@@ -141,7 +145,9 @@ class Builder:
         return self._made.setdefault(key, node)
 
     def make(self, primitive: Any, inputs: Sequence[Node], params: dict[str, Any], aval: Any, result: int = 0) -> Node:
-        sources = frozenset().union(*(node.sources for node in inputs), [] if host.knows(primitive, aval) else [_FOREIGN])
+        sources = frozenset().union(
+            *(node.sources for node in inputs), [] if host.knows(primitive, aval) else [_FOREIGN]
+        )
         place = {"scopes": self.like.scopes, "part_of": self.like.part_of} if self.like else {}
         node = Node(primitive.name, tuple(inputs), params, aval.shape, aval.dtype, sources, primitive, result, **place)
         if getattr(node.kernel, "pending", False):  # Each call site is counted, and may meet its own rule.
@@ -154,7 +160,11 @@ class Builder:
 
     def with_inputs(self, node: Node, inputs: Sequence[Node]) -> Node:
         """The same operation on other operands of the same shapes."""
-        return node if tuple(inputs) == node.inputs else self.make(node.primitive, inputs, node.params, node.aval, node.result)
+        return (
+            node
+            if tuple(inputs) == node.inputs
+            else self.make(node.primitive, inputs, node.params, node.aval, node.result)
+        )
 
     def kernel(self, kernel: Kernel, *inputs: Node, result: int = 0) -> Node:
         return self.bind(kernel_p, *inputs, result=result, kernel=kernel)

@@ -50,11 +50,15 @@ def apply(primitive: Any, operands: Sequence[np.ndarray], params: dict[str, Any]
         operands = np.broadcast_arrays(*map(compact, operands))
     if op == "dot_general" and not params["dimension_numbers"][1][0]:
         value = np.tensordot(*operands, params["dimension_numbers"][0])  # type: ignore[call-arg]
-    elif op in _UFUNCS and not (op == "convert_element_type" and operands[0].dtype.kind == "f" and aval.dtype.kind in "iu"):
+    elif op in _UFUNCS and not (
+        op == "convert_element_type" and operands[0].dtype.kind == "f" and aval.dtype.kind in "iu"
+    ):
         with np.errstate(all="ignore"):
             value = _UFUNCS[op](*operands)
     else:
         with jax.core.eval_context():
-            exact = params["kernel"].exact if primitive is kernel_p else lambda *arrays: primitive.bind(*arrays, **params)
+            exact = (
+                params["kernel"].exact if primitive is kernel_p else lambda *arrays: primitive.bind(*arrays, **params)
+            )
             value = jax.tree.leaves(exact(*map(jnp.asarray, operands)))[result]
     return np.broadcast_to(np.asarray(value, aval.dtype), aval.shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 
@@ -38,7 +39,9 @@ def tame_masks(graph: Graph) -> Graph:
             if _SMALLEST_SCALE <= factor * node.kernel.scale <= 1:
                 replaced, scale = {terms[0]: bare}, factor
         scores = _rebuilt(builder, node.inputs[0], replaced, 1 / scale)
-        return builder.kernel(dataclasses.replace(node.kernel, scale=node.kernel.scale * scale), scores, *node.inputs[1:])
+        return builder.kernel(
+            dataclasses.replace(node.kernel, scale=node.kernel.scale * scale), scores, *node.inputs[1:]
+        )
 
     return graph.rewritten(tame)
 
@@ -53,7 +56,9 @@ def skip_hidden_scores(graph: Graph) -> Graph:
         hidden = hidden & ~hidden.all(-1, keepdims=True)  # Softmax of a row that is all masked is not zero.
         if len(node.inputs) > 1:
             hidden = hidden | _zero(node.inputs[1])
-        spans = visible_spans(np.broadcast_to(~compact(hidden), np.broadcast_shapes(compact(hidden).shape, node.shape[-2:])))
+        spans = visible_spans(
+            np.broadcast_to(~compact(hidden), np.broadcast_shapes(compact(hidden).shape, node.shape[-2:]))
+        )
         return builder.kernel(dataclasses.replace(node.kernel, spans=spans), *node.inputs)
 
     return graph.rewritten(skip)
@@ -70,16 +75,19 @@ def _is_scaled_mask(node: Node) -> bool:
     return abs(scaled(node)[1]) >= _MILDEST_MASK
 
 
-def _terms(node: Node) -> list[Node]:
-    """The terms of a sum that are not plainly masks."""
-    terms, seen, stack = [], set(), [node]
-    while stack:
-        node = stack.pop()
-        if node not in seen and not node.is_constant and not _is_scaled_mask(node):
-            seen.add(node)
-            stack += [node.inputs[i] for i in reversed(_summands(node))]
-            terms += [] if _summands(node) else [node]
-    return terms
+def _terms(scores: Node) -> list[Node]:
+    """The terms of a sum that are not plainly masks. One that is added more than once is listed twice."""
+
+    @functools.cache
+    def terms(node: Node) -> tuple[Node, ...]:
+        if node.is_constant or _is_scaled_mask(node):
+            return ()
+        counts = collections.Counter(term for i in _summands(node) for term in terms(node.inputs[i]))
+        return (
+            tuple(term for term, count in counts.items() for _ in range(min(count, 2))) if _summands(node) else (node,)
+        )
+
+    return list(terms(scores))
 
 
 def _rebuilt(builder: Builder, scores: Node, replaced: dict[Node, Node], stretch: float) -> Node:
@@ -142,10 +150,14 @@ def _hidden(node: Node, threshold: float) -> np.ndarray:
     if node.op == "add":
         return _combined(node, np.logical_or, *(_hidden(x, threshold) for x in node.inputs))
     if node.op == "sub" and node.inputs[1].is_constant:
-        return _combined(node, np.logical_or, _hidden(node.inputs[0], threshold), -compact(node.inputs[1].value) <= threshold)
+        return _combined(
+            node, np.logical_or, _hidden(node.inputs[0], threshold), -compact(node.inputs[1].value) <= threshold
+        )
     if node.op == "select_n" and node.inputs[0].dtype == bool:
         which, if_false, if_true = node.inputs
         certainly_true = which.value if which.is_constant else _unknown(which)
         first = _combined(node, np.logical_and, _zero(which), _hidden(if_false, threshold))
-        return _combined(node, np.logical_or, first, _combined(node, np.logical_and, certainly_true, _hidden(if_true, threshold)))
+        return _combined(
+            node, np.logical_or, first, _combined(node, np.logical_and, certainly_true, _hidden(if_true, threshold))
+        )
     return _unknown(node)

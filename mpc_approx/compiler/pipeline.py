@@ -55,7 +55,9 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-def with_arrays(function: Callable[..., Any], arguments: Any, traced: Callable[[Any], bool] = is_array) -> tuple[Callable[..., Any], list[Any]]:
+def with_arrays(
+    function: Callable[..., Any], arguments: Any, traced: Callable[[Any], bool] = is_array
+) -> tuple[Callable[..., Any], list[Any]]:
     """Makes `function(*arguments)` a function of the chosen leaves alone, and returns those too."""
     leaves, tree = jax.tree.flatten(arguments)
     places = [i for i, leaf in enumerate(leaves) if traced(leaf)]
@@ -78,14 +80,23 @@ def require_jax_function(function: Any) -> None:
 
 
 def trace(function: Callable[..., Any], arrays: Sequence[Any], roles: Sequence[str]) -> Trace:
-    shapes = [jax.core.raise_to_shaped(jax.core.get_aval(x)) if isinstance(x, jax.Array) else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+    shapes = [
+        jax.core.raise_to_shaped(jax.core.get_aval(x))
+        if isinstance(x, jax.Array)
+        else jax.ShapeDtypeStruct(x.shape, x.dtype)
+        for x in arrays
+    ]
     with hijack.marking():
         closed, result = jax.make_jaxpr(lambda *each: function(*each), return_shape=True)(*shapes)
     pairs = list(zip(closed.jaxpr.constvars, closed.consts, strict=True))
     known = [pair for pair in pairs if not isinstance(pair[1], jax.core.Tracer)]
     outer = [pair for pair in pairs if isinstance(pair[1], jax.core.Tracer)]
-    jaxpr = closed.jaxpr.replace(constvars=[var for var, _ in known], invars=[*closed.jaxpr.invars, *(var for var, _ in outer)], debug_info=None)
-    graph = capture.from_jaxpr(jax.core.ClosedJaxpr(jaxpr, [value for _, value in known]), [*roles, *[SECRET] * len(outer)])
+    jaxpr = closed.jaxpr.replace(
+        constvars=[var for var, _ in known], invars=[*closed.jaxpr.invars, *(var for var, _ in outer)], debug_info=None
+    )
+    graph = capture.from_jaxpr(
+        jax.core.ClosedJaxpr(jaxpr, [value for _, value in known]), [*roles, *[SECRET] * len(outer)]
+    )
     return Trace(graph, [value for _, value in outer], result)
 
 
@@ -104,7 +115,9 @@ def optimize(graph: Graph, ledger: Ledger, rewrites: Sequence[Rewrite] = REWRITE
             bodies[id(node.params)] = capture.map_bodies(node.params, lambda body: optimize(body, ledger, rewrites))
         return builder.make(node.primitive, node.inputs, bodies[id(node.params)], node.aval, node.result)
 
-    graph = choose(recognize(graph.rewritten(optimize_bodies)), ledger)
+    # A recipe for stock SPU must leave hand-written code as it is, to cost and to fail as it really would.
+    read = simplify if ledger.policy.is_for_stock_spu else recognize
+    graph = choose(read(graph.rewritten(optimize_bodies)), ledger)
     for rewrite in rewrites if ledger.policy.rewrites else ():
         graph = rewrite(graph)
     note_remaining(graph, ledger)

@@ -26,7 +26,9 @@ def shapes_of(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if pipeline.is_array(x) else x, tree)
 
 
-def trace_model(function: Callable[..., Any], weights: Any, inputs: tuple[Any, ...], public: Collection[int] = ()) -> pipeline.Trace:
+def trace_model(
+    function: Callable[..., Any], weights: Any, inputs: tuple[Any, ...], public: Collection[int] = ()
+) -> pipeline.Trace:
     """Traces `function(weights, *inputs)`. The weights come first among the graph's inputs."""
     pipeline.require_jax_function(function)
     roles = [WEIGHT, *(PUBLIC if i in public else SECRET for i in range(len(inputs)))]
@@ -49,7 +51,9 @@ class Plan:
         for name in self.shared if names is None else names:
             value = hoist.compute(self.shared[name], leaves)
             if not np.isfinite(value).all():
-                raise UsageError("The weights hold NaN or infinity, which SPU would turn into other numbers. `mpc-approx check` names the layer.")
+                raise UsageError(
+                    "The weights hold NaN or infinity, which SPU would turn into other numbers. `mpc-approx check` names the layer."
+                )
             yield name, value
 
 
@@ -82,14 +86,19 @@ class Program:
                 "These are not the prepared weights for inputs of this shape. Pass `prepared.weights`, not the "
                 "model's own; if you did, call prepare() again with inputs like these."
             )
-        arrays = [*(shared[name] for name in plan.shared), *(x for x in jax.tree.leaves(inputs) if not isinstance(x, str))]
+        arrays = [
+            *(shared[name] for name in plan.shared),
+            *(x for x in jax.tree.leaves(inputs) if not isinstance(x, str)),
+        ]
         with jax.named_scope(scope_name(_FINAL)):
             return plan.trace.unflatten(emit(plan.graph, arrays))
 
 
 def _derive(program: Program, inputs: tuple[Any, ...], weights: Any) -> dict[str, np.ndarray]:
     if jax.tree.leaves(shapes_of(weights)) != jax.tree.leaves(program.weights):
-        raise UsageError("These weights differ in shape or dtype from those given to prepare(). Prepare again with these.")
+        raise UsageError(
+            "These weights differ in shape or dtype from those given to prepare(). Prepare again with these."
+        )
     return dict(program.plan(*inputs).derive(weights))
 
 
@@ -107,7 +116,9 @@ class Prepared:
         self.run, self.plan, self._original = run, run.plan(*inputs), weights
         shapes = shapes_of(jax.tree.map(lambda x: np.asarray(x) if isinstance(x, int | float) else x, inputs))
         self.derive = functools.partial(_derive, run, shapes)
-        self.result = self.plan.trace.unflatten([jax.ShapeDtypeStruct(y.shape, y.dtype) for y in self.plan.graph.outputs])
+        self.result = self.plan.trace.unflatten(
+            [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in self.plan.graph.outputs]
+        )
         self.counts, self.remaining = self.plan.ledger.counts, self.plan.ledger.remaining
 
     @functools.cached_property
@@ -121,7 +132,13 @@ class Prepared:
         return iter((self.weights, self.run))
 
 
-def prepare(function: Callable[..., Any], weights: Any, *inputs: Any, policy: Policy | str | None = None, public: Collection[int] = ()) -> Prepared:
+def prepare(
+    function: Callable[..., Any],
+    weights: Any,
+    *inputs: Any,
+    policy: Policy | str | None = None,
+    public: Collection[int] = (),
+) -> Prepared:
     """Splits `function(weights, *inputs)` into what the weights' owner does in the clear, and what SPU runs.
 
         shared, run = mpc_approx.prepare(forward, params, ids)

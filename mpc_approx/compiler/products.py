@@ -15,7 +15,10 @@ from mpc_approx.kernels.spans import Span
 def lay_out_products(graph: Graph) -> Graph:
     def only_ranked(node: Node | None) -> bool:
         users = graph.users[node] if node else []
-        moved = all(user and (isinstance(user.kernel, Argmax) or (user.op in ("reshape", "transpose") and only_ranked(user))) for user in users)
+        moved = all(
+            user and (isinstance(user.kernel, Argmax) or (user.op in ("reshape", "transpose") and only_ranked(user)))
+            for user in users
+        )
         return bool(users) and moved
 
     def spans_read(node: Node) -> tuple[Span, ...]:
@@ -23,7 +26,13 @@ def lay_out_products(graph: Graph) -> Graph:
         user, *others = graph.users[node]
         if others or user is None or user.shape != node.shape:
             return ()
-        return user.kernel.spans if isinstance(user.kernel, Softmax) else spans_read(user) if user.op in host.ELEMENTWISE else ()
+        return (
+            user.kernel.spans
+            if isinstance(user.kernel, Softmax)
+            else spans_read(user)
+            if user.op in host.ELEMENTWISE
+            else ()
+        )
 
     def lay_out(builder: Builder, node: Node, old: Node) -> Node | None:
         usable = node.op == "dot_general" and all(x.dtype == node.dtype and x.is_float and x.size for x in node.inputs)

@@ -39,7 +39,9 @@ def _whole(node: Node) -> Box:
 
 def _cut(builder: Builder, x: Node, held: Box, need: Box) -> Node:
     offsets = [start for start, _ in held]
-    return builder.slice(x, *([ends[side] - offset for ends, offset in zip(need, offsets, strict=True)] for side in (0, 1)))
+    return builder.slice(
+        x, *([ends[side] - offset for ends, offset in zip(need, offsets, strict=True)] for side in (0, 1))
+    )
 
 
 def _is_plain_slice(node: Node) -> bool:

@@ -69,7 +69,9 @@ def _identify(root: Node, chain: list[Node]) -> str | None:
     values = {root: _GRID.astype(root.dtype)}
     for step in chain:
         operands = [values[x] if x in values else np.full(_GRID.shape, x.scalar, x.dtype) for x in step.inputs]
-        values[step] = host.apply(step.primitive, operands, step.params, jax.core.ShapedArray(_GRID.shape, step.dtype), 0)
+        values[step] = host.apply(
+            step.primitive, operands, step.params, jax.core.ShapedArray(_GRID.shape, step.dtype), 0
+        )
     y = values[chain[-1]].astype(np.float64)
     checked = np.isfinite(y) | (np.abs(_GRID) <= 16)  # A plain formula may overflow far out.
     with np.errstate(all="ignore"):

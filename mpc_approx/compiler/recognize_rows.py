@@ -25,8 +25,18 @@ Axes = tuple[int, ...]
 
 
 def recognize_rows(graph: Graph) -> Graph:
-    graph = graph.rewritten(lambda builder, node: _normalization(builder, node) or _softmax(builder, node))
+    graph = graph.rewritten(_inverse_root).rewritten(
+        lambda builder, node: _normalization(builder, node) or _softmax(builder, node)
+    )
     return graph.rewritten(_primitive)
+
+
+def _inverse_root(builder: Builder, node: Node) -> Node | None:
+    if node.op != "div" or unshaped(node.inputs[1]).op != "sqrt":
+        return None
+    x, root = node.inputs
+    inverse = builder.reshape(builder.bind(lax.rsqrt_p, *unshaped(root).inputs), root.shape)
+    return builder.broadcast(inverse, node.shape) if x.scalar == 1 else builder.bind(lax.mul_p, x, inverse)
 
 
 def _either_way(node: Node, op: str) -> Iterator[tuple[Node, Node]]:
@@ -135,7 +145,9 @@ def _primitive(builder: Builder, node: Node) -> Node | None:
         return builder.kernel(Argmax(node.dtype), x if node.op == "argmax" else builder.bind(lax.neg_p, x))
     if node.op == "gather" and gathers_rows(node) and node.inputs[1].is_secret:
         table, ids = builder.reshape(x, (x.shape[0], x.size // x.shape[0])), node.inputs[1]
-        return builder.reshape(builder.kernel(Embed(not x.is_secret), table, builder.reshape(ids, ids.shape[:-1])), node.shape)
+        return builder.reshape(
+            builder.kernel(Embed(not x.is_secret), table, builder.reshape(ids, ids.shape[:-1])), node.shape
+        )
     if node.op == "convert_element_type" and node.dtype != bool and node.shape:
         for ids, places in _either_way(x, "eq"):
             ids, counting = unbroadcast(ids), np.arange(node.shape[-1])

@@ -70,13 +70,12 @@ def _arithmetic(builder: Builder, node: Node) -> Node:
         return builder.bind(lax.mul_p, first, first)
     if exponent in (0.5, -0.5):
         return builder.bind(lax.sqrt_p if exponent > 0 else lax.rsqrt_p, first)
-    if op == "pow" and exponent is not None and exponent in range(3, 9):  # SPU would take a logarithm and an exponential.
+    if (
+        op == "pow" and exponent is not None and exponent in range(3, 9)
+    ):  # SPU would take a logarithm and an exponential.
         return builder.bind(lax.integer_pow_p, first, y=int(exponent))
     if op == "div" and last.scalar and math.isfinite(last.scalar):
         return _arithmetic(builder, builder.bind(lax.mul_p, first, builder.literal(1 / last.scalar, node.dtype)))
-    if op == "div" and unshaped(last).op == "sqrt":
-        inverse = builder.reshape(builder.bind(lax.rsqrt_p, *unshaped(last).inputs), last.shape)
-        return inverse if first.scalar == 1 else builder.bind(lax.mul_p, first, inverse)
     x, factor = scaled(node)
     if x is not node:
         inner, more = scaled(x)

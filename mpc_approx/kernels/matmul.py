@@ -97,7 +97,10 @@ class Matmul(Kernel):
             # XLA would merge plain slices again, and so copy the whole operand after all.
             starts = {x.constant(i): min(rows, x.shape[0] - i) for i in range(0, x.shape[0], rows)}
             cut = lax.dynamic_slice_in_dim
-            return [x.map(functools.partial(cut, start_index=i.data.astype(jnp.uint32), slice_size=n)) for i, n in starts.items()]
+            return [
+                x.map(functools.partial(cut, start_index=i.data.astype(jnp.uint32), slice_size=n))
+                for i, n in starts.items()
+            ]
 
         grid = [[a.native_matmul(b.transposed, truncate=False) for b in blocks(right)] for a in blocks(left)]
         return concatenate([concatenate(row) for row in grid], axis=0)

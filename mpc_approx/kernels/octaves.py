@@ -8,7 +8,15 @@ from collections.abc import Callable
 import numpy as np
 
 from mpc_approx import catalogue
-from mpc_approx.fixed_point import MAX_SHIFT, Fixed, concatenate, intervals, negative_together, sum_of_products, together
+from mpc_approx.fixed_point import (
+    MAX_SHIFT,
+    Fixed,
+    concatenate,
+    intervals,
+    negative_together,
+    sum_of_products,
+    together,
+)
 
 POWERS = {"reciprocal": -1.0, "rsqrt": -0.5}
 

@@ -70,7 +70,9 @@ class Softmax(Replacement):
             x = x.map(lambda a: jnp.clip(jnp.nan_to_num(a.astype(x.data.dtype)), _LOWEST, -_LOWEST))
         blocks = to_blocks(x, self.spans)
         if where is not None:
-            blocks = together(lambda a, shown: shown.gate(a) + (1 - shown) * _LOWEST, blocks, to_blocks(where, self.spans))
+            blocks = together(
+                lambda a, shown: shown.gate(a) + (1 - shown) * _LOWEST, blocks, to_blocks(where, self.spans)
+            )
         tops = maxima(blocks)
         half_exp = catalogue.half_exp(self.choice or "default", x.shape[-1]).stretched(self.scale)
         halves = together(lambda a, top: half_exp.circuit(a - top), blocks, tops)

@@ -40,4 +40,6 @@ def from_blocks(blocks: Sequence[Fixed], spans: Sequence[Span], width: int) -> F
     """The whole matrix, with zeros outside the blocks."""
     if not spans:
         return blocks[0]
-    return concatenate([block.padded(first, width - last) for block, (*_, first, last) in zip(blocks, spans, strict=True)], -2)
+    return concatenate(
+        [block.padded(first, width - last) for block, (*_, first, last) in zip(blocks, spans, strict=True)], -2
+    )

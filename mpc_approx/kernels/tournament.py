@@ -32,10 +32,17 @@ def _knockout(teams: list[list[Fixed]]) -> list[list[Fixed]]:
     while (widths := np.array([block.shape[-1] for block in teams[0]])).max() > 1:
         size = _match_size(rows @ widths, widths.max())
         playing = widths // size * size
-        lines = [concatenate([block.slice(0, n).reshape(-1) for block, n in zip(team, playing.tolist(), strict=True) if n]) for team in teams]
+        lines = [
+            concatenate([block.slice(0, n).reshape(-1) for block, n in zip(team, playing.tolist(), strict=True) if n])
+            for team in teams
+        ]
         lines, left = _play(lines, size), playing // size
         # While no entry sits a round out, the winners are already in line for the next.
-        while np.all(playing == widths) and left.max() > 1 and not np.any(left % (size := _match_size(rows @ left, left.max()))):
+        while (
+            np.all(playing == widths)
+            and left.max() > 1
+            and not np.any(left % (size := _match_size(rows @ left, left.max())))
+        ):
             lines, left = _play(lines, size), left // size
         ends = list(itertools.pairwise([0, *np.cumsum(rows * left).tolist()]))
         teams = [

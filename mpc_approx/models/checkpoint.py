@@ -35,8 +35,12 @@ def read(source: str, model: Any, shapes: Any) -> Any:
     ignored = [key for key in found if key not in needed and key[-1] == "bias" and (*key[:-1], "kernel") in needed]
     for keys, problem in (missing, "lacks"), (ignored, "has a weight that Flax would ignore:"):
         if keys:
-            raise UsageError(f"The checkpoint {source!r} {problem} {'/'.join(keys[0])}. Use weights that match the configuration.")
-    return traverse_util.unflatten_dict({key: np.asarray(jnp.asarray(found.pop(key), needed[key].dtype)) for key in needed})
+            raise UsageError(
+                f"The checkpoint {source!r} {problem} {'/'.join(keys[0])}. Use weights that match the configuration."
+            )
+    return traverse_util.unflatten_dict(
+        {key: np.asarray(jnp.asarray(found.pop(key), needed[key].dtype)) for key in needed}
+    )
 
 
 def _pytorch_safetensors(source: str) -> list[str]:
@@ -44,8 +48,13 @@ def _pytorch_safetensors(source: str) -> list[str]:
 
     index = cached_file(source, "model.safetensors", _raise_exceptions_for_missing_entries=False)
     paths = [index] if index else []
-    if not paths and (index := cached_file(source, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)):
-        paths = [cached_file(source, name) for name in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))]
+    if not paths and (
+        index := cached_file(source, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
+    ):
+        paths = [
+            cached_file(source, name)
+            for name in sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+        ]
     if not paths:
         return []
     with safe_open(paths[0], "numpy") as file:

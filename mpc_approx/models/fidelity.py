@@ -30,16 +30,26 @@ def require_faithful(config: Any, flax_class: type) -> None:
     """Refuses a setting that is off its default, and that the PyTorch source reads but the Flax source does not."""
     flax_file = Path(inspect.getfile(flax_class))
     torch_file = flax_file.with_name(flax_file.name.replace("_flax", ""))
-    read_by_torch = set(re.findall(r"config(?:\.|, \")(\w+)", torch_file.read_text("utf-8"))) if torch_file.exists() else set()
+    read_by_torch = (
+        set(re.findall(r"config(?:\.|, \")(\w+)", torch_file.read_text("utf-8"))) if torch_file.exists() else set()
+    )
     unread = read_by_torch - set(re.findall(r"config(?:\.|, \")(\w+)", flax_file.read_text("utf-8")))
     defaults, given = type(config)().to_dict(), config.to_dict()
-    changed = [key for key in sorted(unread) if not _HARMLESS.search(key) and given.get(key) != defaults.get(key) and key not in config.attribute_map.values()]
+    changed = [
+        key
+        for key in sorted(unread)
+        if not _HARMLESS.search(key)
+        and given.get(key) != defaults.get(key)
+        and key not in config.attribute_map.values()
+    ]
     if "head_dim" in unread and given.get("head_dim") not in (None, config.hidden_size // config.num_attention_heads):
         changed.append("head_dim")
     changed += [key for key in ("rope_scaling", "quantization_config") if given.get(key) and key not in changed]
     if changed:
         settings = ", ".join(f"{key}={given[key]!r}" for key in changed)
-        raise UsageError(f"{flax_class.__name__} ignores {settings}, so its output would be wrong. Choose a checkpoint without that.")
+        raise UsageError(
+            f"{flax_class.__name__} ignores {settings}, so its output would be wrong. Choose a checkpoint without that."
+        )
 
 
 @contextlib.contextmanager

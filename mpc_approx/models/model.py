@@ -55,7 +55,9 @@ def _explained(name: str | Path) -> Iterator[None]:
         raise
     except Exception as error:  # Its readers of weights and vocabularies raise many kinds, down to `Exception`.
         remedy = "Give a hub name such as openai-community/gpt2, or a folder that save_pretrained wrote."
-        raise UsageError(f"Cannot load the model {str(name)!r}: {str(error).strip().splitlines()[0][:200]} {remedy}") from None
+        raise UsageError(
+            f"Cannot load the model {str(name)!r}: {str(error).strip().splitlines()[0][:200]} {remedy}"
+        ) from None
     finally:
         logging.set_verbosity(verbosity)
 
@@ -71,7 +73,9 @@ class Model:
             classes = [getattr(transformers, f"Flax{each}", None) for each in config.architectures or ()]
         self._class = next(filter(None, classes), None)
         if self._class is None:
-            raise UsageError(f"transformers has no Flax version of {config.architectures or config.model_type}. Choose a model that has one.")
+            raise UsageError(
+                f"transformers has no Flax version of {config.architectures or config.model_type}. Choose a model that has one."
+            )
         fidelity.require_faithful(config, self._class)
 
     def __reduce__(self) -> Any:
@@ -129,7 +133,9 @@ class Model:
     def __call__(self, weights: Any, *args: Any, method: str = "__call__", positions: int = 0, **kwargs: Any) -> Any:
         """`positions` promises that all positions are below it, which keeps rotary tables small."""
         with fidelity.true_rotary(self.config, sys.modules[self._class.__module__], positions or self.max_length):
-            return getattr(self.flax, method)(*args, params=fidelity.with_tied(self.config, self.flax.params_shape_tree, weights), **kwargs)
+            return getattr(self.flax, method)(
+                *args, params=fidelity.with_tied(self.config, self.flax.params_shape_tree, weights), **kwargs
+            )
 
     def logits(self, weights: Any, inputs: Any, decoder_ids: Any = None, mask: Any = None) -> Any:
         """The main output for token ids or images."""
@@ -138,18 +144,24 @@ class Model:
 
     def require_length(self, length: int, batch: int = 1) -> None:
         if not (1 <= length <= self.max_length and 1 <= batch <= MAX_BATCH):
-            raise UsageError(f"The length must be from 1 to {self.max_length} tokens, and the batch from 1 to {MAX_BATCH}.")
+            raise UsageError(
+                f"The length must be from 1 to {self.max_length} tokens, and the batch from 1 to {MAX_BATCH}."
+            )
 
     def encode(self, text: str) -> np.ndarray:
         if not isinstance(text, str) or not text.strip():
             raise UsageError("The prompt is empty. Give some text.")
         if len(text) > 100 * self.max_length:
-            raise UsageError(f"The prompt is too long: {len(text):,} characters, and the model takes {self.max_length} tokens. Shorten it.")
+            raise UsageError(
+                f"The prompt is too long: {len(text):,} characters, and the model takes {self.max_length} tokens. Shorten it."
+            )
         if any(0xD800 <= ord(character) < 0xE000 for character in text):
             raise UsageError("The prompt is not valid UTF-8. Check your terminal's encoding.")
         ids = np.array(self.tokenizer(text, verbose=False)["input_ids"], np.int32)
         if not ids.size or ids.max() >= self.config.vocab_size:
-            raise UsageError("The tokenizer gives no ids, or ids beyond the model's vocabulary. Use the model's own tokenizer.")
+            raise UsageError(
+                "The tokenizer gives no ids, or ids beyond the model's vocabulary. Use the model's own tokenizer."
+            )
         return ids
 
     def encode_rows(self, text: str, length: int, count: int) -> np.ndarray:

@@ -122,14 +122,18 @@ def check(
       max_error: for other outputs, the largest error that passes, over the largest exact value or 1.
       ring_bits, fraction_bits: SPU's number format.
     """
-    criteria = Criteria(logits or targets is not None, None if targets is None else np.asarray(targets), None, max_kl, max_error)
+    criteria = Criteria(
+        logits or targets is not None, None if targets is None else np.asarray(targets), None, max_kl, max_error
+    )
     inputs = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, int | float) else x, inputs)
     stages = Stages(function, weights, inputs, as_recipe(policy, Format(ring_bits, fraction_bits)), public)
     with contextlib.ExitStack() as stack:
         return run_check(stages, stage_runs(stages, half, half_blocks, spu, stack), weights, inputs, criteria)
 
 
-def stage_runs(stages: Stages, half: Sequence[str], blocks: Sequence[str], spu: bool, stack: contextlib.ExitStack) -> dict[str, Run]:
+def stage_runs(
+    stages: Stages, half: Sequence[str], blocks: Sequence[str], spu: bool, stack: contextlib.ExitStack
+) -> dict[str, Run]:
     half, blocks = ([each] if isinstance(each, str) else each for each in (half, blocks))
     for dtype in half:
         require_choice("half-precision dtype", dtype, ("float16", "bfloat16"))
@@ -139,7 +143,11 @@ def stage_runs(stages: Stages, half: Sequence[str], blocks: Sequence[str], spu: 
 
 
 def run_check(stages: Stages, runs: dict[str, Run], weights: Any, inputs: tuple[Any, ...], criteria: Criteria) -> Check:
-    named = [(path, leaf) for path, leaf in jax.tree_util.tree_leaves_with_path({"a": weights, "b": inputs}) if pipeline.is_array(leaf)]
+    named = [
+        (path, leaf)
+        for path, leaf in jax.tree_util.tree_leaves_with_path({"a": weights, "b": inputs})
+        if pipeline.is_array(leaf)
+    ]
     names = [("weights" if path[0].key == "a" else "inputs") + jax.tree_util.keystr(path[1:]) for path, _ in named]
     arrays = [leaf for _, leaf in named]
     given = arrays[len(stages.weights) :]
@@ -149,7 +157,9 @@ def run_check(stages: Stages, runs: dict[str, Run], weights: Any, inputs: tuple[
 
     def keep(stage: str) -> Watch:
         # A layer's last sum is its output, and no rewrite changes what that means.
-        return lambda node, _, y: outputs[stage].update({scopes.layer_of(node.path): y} if node.op == "add" and node.is_float else {})
+        return lambda node, _, y: outputs[stage].update(
+            {scopes.layer_of(node.path): y} if node.op == "add" and node.is_float else {}
+        )
 
     exact = stages.exact(given, keep("exact"))
     metrics = {}
@@ -159,7 +169,9 @@ def run_check(stages: Stages, runs: dict[str, Run], weights: Any, inputs: tuple[
 
     verdicts = {name: criteria.passes(each) for name, each in metrics.items()}
     if not found and not verdicts["fixed point"]:
-        fault = faults.first_fault(stages.emulator, stages.operands(given), lambda got: not criteria.passes(criteria.measure(exact, got)))
+        fault = faults.first_fault(
+            stages.emulator, stages.operands(given), lambda got: not criteria.passes(criteria.measure(exact, got))
+        )
         if fault is None or (fault.cause == "approximation" and not verdicts["approximations"]):
             fault = _coarse(stages, fault)
         found.append(fault)
@@ -169,9 +181,15 @@ def run_check(stages: Stages, runs: dict[str, Run], weights: Any, inputs: tuple[
     found += stages.missed_patches
     for rule in stages.ledger.unused_rules if stages.recipe.name not in ("tutorial", "puma", "best") else ():
         what = f"The policy's rule for {rule.function} in {rule.path!r} never fired."
-        found.append(Fault("patch-never-fired", rule.path, rule.function, None, what, "Correct its path or function, or remove it."))
+        found.append(
+            Fault(
+                "patch-never-fired", rule.path, rule.function, None, what, "Correct its path or function, or remove it."
+            )
+        )
     layers = _layers(stages, outputs["exact"], outputs["fixed point"])
-    return Check(stages.recipe.name, not found, metrics, found, layers, stages.ledger.counts, describe_remaining(stages.ledger))
+    return Check(
+        stages.recipe.name, not found, metrics, found, layers, stages.ledger.counts, describe_remaining(stages.ledger)
+    )
 
 
 def _coarse(stages: Stages, fault: Fault | None) -> Fault:
@@ -188,7 +206,9 @@ def _layers(stages: Stages, exact: dict[str, Any], emulated: dict[str, Any]) -> 
     tightest: dict[str, Any] = {}
     for node, step in stages.emulator.steps.items():
         name = scopes.layer_of(node.path)
-        if step.largest > 0 and (name not in tightest or step.largest / step.limit > tightest[name][1] / tightest[name][2]):
+        if step.largest > 0 and (
+            name not in tightest or step.largest / step.limit > tightest[name][1] / tightest[name][2]
+        ):
             tightest[name] = node.kind, step.largest, step.limit
 
     sent: dict[str, float] = collections.defaultdict(float)
@@ -201,4 +221,6 @@ def _layers(stages: Stages, exact: dict[str, Any], emulated: dict[str, Any]) -> 
         a, b = np.asarray(exact[name], np.float64), np.asarray(emulated[name])
         return float(np.linalg.norm(a - b) / max(np.linalg.norm(a), 1e-30))
 
-    return [Layer(name, error(name), *found, math.log2(found[2] / found[1]), sent[name]) for name, found in tightest.items()]  # type: ignore[call-arg]
+    return [
+        Layer(name, error(name), *found, math.log2(found[2] / found[1]), sent[name]) for name, found in tightest.items()
+    ]  # type: ignore[call-arg]

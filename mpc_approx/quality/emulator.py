@@ -42,7 +42,9 @@ class Emulator:
         self.graph, self.engine = graph, engine
         self.steps: dict[Node, Step] = {}
 
-    def run(self, arrays: Sequence[Any], mended: Collection[Node] = (), watch: Callable[..., None] | None = None) -> list[np.ndarray]:
+    def run(
+        self, arrays: Sequence[Any], mended: Collection[Node] = (), watch: Callable[..., None] | None = None
+    ) -> list[np.ndarray]:
         """The outputs. Nodes in `mended` are computed exactly. The first run fills `steps`."""
         record = not self.steps
 
@@ -79,8 +81,13 @@ class _Operation:
         if self.kernel:
             return jax.tree.leaves(self.kernel.exact(*operands))
         if self.op in capture.CONTROL_FLOW:  # Loops run as they are, in float32.
-            return self.primitive.bind(*(x.astype(np.float32) if x.dtype == np.float64 else x for x in operands), **self.params)
-        params = {name: np.dtype(np.float64) if isinstance(value, np.dtype) and value == np.float32 else value for name, value in self.params.items()}
+            return self.primitive.bind(
+                *(x.astype(np.float32) if x.dtype == np.float64 else x for x in operands), **self.params
+            )
+        params = {
+            name: np.dtype(np.float64) if isinstance(value, np.dtype) and value == np.float32 else value
+            for name, value in self.params.items()
+        }
         return jax.tree.leaves(self.primitive.bind(*operands, **params))
 
     def emulated(self, true: list[Array], *operands: Array) -> list[Array]:
@@ -155,7 +162,17 @@ def _compiled(operation: _Operation, record: bool) -> Callable[..., Any]:
         decisive = meant[-1] if operation.op == "div" else meant[0]
         if operation.op == "mul":
             decisive = min(meant, key=lambda x: x.size)
-        operand = jnp.broadcast_to(decisive, got.shape).ravel()[worst] if operation.op in host.ELEMENTWISE else jnp.abs(decisive).max()
-        return results, (errors[worst], got.ravel()[worst], expected.ravel()[worst], operand, *operation.headroom(expected, meant[0]))
+        operand = (
+            jnp.broadcast_to(decisive, got.shape).ravel()[worst]
+            if operation.op in host.ELEMENTWISE
+            else jnp.abs(decisive).max()
+        )
+        return results, (
+            errors[worst],
+            got.ravel()[worst],
+            expected.ravel()[worst],
+            operand,
+            *operation.headroom(expected, meant[0]),
+        )
 
     return jax.jit(run)

@@ -46,8 +46,17 @@ def non_finite_inputs(graph: Graph, arrays: Sequence[Any], names: Sequence[str])
         bad = ~np.isfinite(values) if node.is_weight else np.isnan(values)
         if bad.any() and graph.users[node]:
             index, reader = tuple(map(int, np.argwhere(bad)[0])), graph.users[node][0]
-            what = f"{name} holds {values[index]} at {index}. SPU turns NaN into 0 and infinity into 2^44, without a word."
-            yield Fault("nan", reader.path if reader else "", reader.kind if reader else "output", None, what, "Repair that array, or load it again.")
+            what = (
+                f"{name} holds {values[index]} at {index}. SPU turns NaN into 0 and infinity into 2^44, without a word."
+            )
+            yield Fault(
+                "nan",
+                reader.path if reader else "",
+                reader.kind if reader else "output",
+                None,
+                what,
+                "Repair that array, or load it again.",
+            )
 
 
 def missed_patches(traced: Graph) -> Iterator[Fault]:
@@ -60,7 +69,9 @@ def missed_patches(traced: Graph) -> Iterator[Fault]:
                 yield Fault("patch-never-fired", node.path, name, None, what, f"{_USE_OURS}; it reaches aliases.")
 
 
-def first_fault(emulator: Emulator, arrays: Sequence[Any], is_wrong: Callable[[list[np.ndarray]], bool]) -> Fault | None:
+def first_fault(
+    emulator: Emulator, arrays: Sequence[Any], is_wrong: Callable[[list[np.ndarray]], bool]
+) -> Fault | None:
     """Many steps go wrong harmlessly, such as garbage that is masked later. So all other suspects are mended, and a
     suspect is convicted if the output is still wrong."""
     groups: dict[tuple[str, str], list[Node]] = collections.defaultdict(list)
@@ -69,7 +80,9 @@ def first_fault(emulator: Emulator, arrays: Sequence[Any], is_wrong: Callable[[l
             groups[_explain(emulator, node, step).cause, node.kind].append(node)
     everyone = {node for group in groups.values() for node in group}
     trials = list(groups.values())[:_MAX_TRIALS]
-    guilty = next((group for group in trials if len(groups) == 1 or is_wrong(emulator.run(arrays, everyone - set(group)))), None)
+    guilty = next(
+        (group for group in trials if len(groups) == 1 or is_wrong(emulator.run(arrays, everyone - set(group)))), None
+    )
     node = guilty[0] if guilty else max(emulator.steps, key=lambda node: emulator.steps[node].error, default=None)
     return node and _explain(emulator, node, emulator.steps[node])
 
@@ -80,7 +93,9 @@ def _explain(emulator: Emulator, node: Node, step: Step) -> Fault:
     wider = "Scale the values down, or use a 128-bit ring (ring_bits=128)."
 
     def fault(cause: str, value: float, what: str, remedy: str) -> Fault:
-        operation = node.kind if node.kind == node.op or node.kernel or not node.part_of else f"{node.op} in {node.kind}"
+        operation = (
+            node.kind if node.kind == node.op or node.kernel or not node.part_of else f"{node.op} in {node.kind}"
+        )
         return Fault(cause, node.path or scopes.layer_of(""), operation, value, what, remedy)
 
     if format.fraction_bits < MAX_SHIFT:
@@ -96,7 +111,12 @@ def _explain(emulator: Emulator, node: Node, step: Step) -> Fault:
     if step.largest >= step.limit:
         what = "A row's sum of squares" if isinstance(node.kernel, Normalize) else "A product"
         what += f" reaches {step.largest:.4g}, beyond the limit of 2^{math.log2(step.limit):.0f}, and overflows. It {outcome}."
-        return fault("product-overflow", step.largest, what, f"{_USE_OURS}. If that is in use: {wider}" if node.part_of else wider)
+        return fault(
+            "product-overflow",
+            step.largest,
+            what,
+            f"{_USE_OURS}. If that is in use: {wider}" if node.part_of else wider,
+        )
     if node.op == "div" and abs(step.operand) > 1 / format.ulp:
         what = f"Stock division holds for divisors up to {1 / format.ulp:.0f}. For {step.operand:.4g} it {outcome}."
         return fault("divisor-range", step.operand, what, wider)
@@ -104,9 +124,16 @@ def _explain(emulator: Emulator, node: Node, step: Step) -> Fault:
         what = f"A mean over {1 / factor:,.0f} values, or a division by that, multiplies by 1/n rounded to {format.fraction_bits} bits. It {outcome}."
         return fault("mean-rounding", 1 / factor, what, f"{_USE_OURS}; it divides in two exact steps.")
     if node.op in ("add", "sub") and abs(step.expected) > format.limit(1):
-        what = f"A sum reaches {step.expected:.4g} and wraps round the ring, as two masks added together do. It {outcome}."
+        what = (
+            f"A sum reaches {step.expected:.4g} and wraps round the ring, as two masks added together do. It {outcome}."
+        )
         return fault("ring-wrap", step.expected, what, f"{_USE_OURS}; it bounds masks.")
     remedy = 'Choose a more accurate approximation here, such as "precise".'
     if isinstance(node.kernel, Piecewise) or isinstance(getattr(node.kernel, "choice", None), Piecewise):
         remedy = "Fit again with a wider domain or a smaller max_error."
-    return fault("approximation", step.operand, f"The approximation is too coarse, or its input out of range. It {outcome}.", remedy)
+    return fault(
+        "approximation",
+        step.operand,
+        f"The approximation is too coarse, or its input out of range. It {outcome}.",
+        remedy,
+    )

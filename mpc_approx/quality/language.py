@@ -47,7 +47,11 @@ def check_model(
     prompts = prompts or DEFAULT_PROMPTS
     starts, continues = [], model.generates and text is None
     if not model.reads_text:
-        inputs: list[Any] = [np.random.default_rng(0).uniform(-1, 1, (1, model.config.num_channels, *[model.config.image_size] * 2)).astype(np.float32)]
+        inputs: list[Any] = [
+            np.random.default_rng(0)
+            .uniform(-1, 1, (1, model.config.num_channels, *[model.config.image_size] * 2))
+            .astype(np.float32)
+        ]
     elif text is not None:
         inputs = [model.encode_rows(text, length, rows)]
         inputs += [np.ones_like(inputs[0])]
@@ -56,14 +60,18 @@ def check_model(
         room = tokens * (continues and not model.config.is_encoder_decoder)
         width = max(map(len, encoded)) + room
         model.require_length(width if tokens > 0 else 0, len(encoded))
-        inputs = [np.array([np.pad(fill(row), (0, width - len(row))) for row in encoded]) for fill in (np.array, np.ones_like)]
+        inputs = [
+            np.array([np.pad(fill(row), (0, width - len(row))) for row in encoded]) for fill in (np.array, np.ones_like)
+        ]
         starts = [len(row) for row in encoded]
     if model.config.is_encoder_decoder:
         written = np.zeros((len(inputs[0]), tokens + 1), np.int32) if continues else np.roll(inputs[0], 1, 1)
         written[:, 0], starts = model.config.decoder_start_token_id, [1] * len(written)
         inputs.append(written)
     if model.reads_text and inputs[0].size * model.config.vocab_size > MAX_LOGITS:
-        raise UsageError(f"A check takes up to {MAX_LOGITS // model.config.vocab_size} tokens for this model. Use fewer or shorter texts.")
+        raise UsageError(
+            f"A check takes up to {MAX_LOGITS // model.config.vocab_size} tokens for this model. Use fewer or shorter texts."
+        )
     causal = model.generates and not model.config.is_encoder_decoder
     inputs = inputs[:1] if causal else inputs  # Padding on the right never reaches a causal model's earlier tokens.
 
@@ -83,9 +91,19 @@ def check_model(
         if not continues:
             return result
         logits = runs["exact"](inputs)[0]
-        written = {name: inputs[-1] if name == "exact" else _continue(run, inputs, starts, tokens) for name, run in runs.items()}
+        written = {
+            name: inputs[-1] if name == "exact" else _continue(run, inputs, starts, tokens)
+            for name, run in runs.items()
+        }
     texts = [
-        _compare(model, name, prompt, inputs[-1][row, start : start + tokens], ids[row, start : start + tokens], logits[row, start - 1 :])
+        _compare(
+            model,
+            name,
+            prompt,
+            inputs[-1][row, start : start + tokens],
+            ids[row, start : start + tokens],
+            logits[row, start - 1 :],
+        )
         for row, (prompt, start) in enumerate(zip(prompts, starts, strict=True))
         for name, ids in written.items()
     ]

@@ -24,14 +24,22 @@ class Metrics:
     relative_error: float
 
 
-def compare(exact: Sequence[np.ndarray], got: Sequence[np.ndarray], logits: bool, targets: np.ndarray | None = None, counted: np.ndarray | None = None) -> Metrics:
+def compare(
+    exact: Sequence[np.ndarray],
+    got: Sequence[np.ndarray],
+    logits: bool,
+    targets: np.ndarray | None = None,
+    counted: np.ndarray | None = None,
+) -> Metrics:
     """`counted` marks the rows of logits that matter. A target of −1 is left out of the perplexity."""
     if counted is not None:
         exact, got, targets = [exact[0][counted]], [got[0][counted]], None if targets is None else targets[counted]
     with np.errstate(all="ignore"):
         errors = [np.where(a == b, 0, np.abs(np.float32(1) * a - b)) for a, b in zip(exact, got, strict=True)]
     worst = [float(np.nan_to_num(each, nan=np.inf, posinf=np.inf).max(initial=0)) for each in errors]
-    relative = max(error / np.abs(1.0 * a[np.isfinite(a)]).max(initial=1) for error, a in zip(worst, exact, strict=True))
+    relative = max(
+        error / np.abs(1.0 * a[np.isfinite(a)]).max(initial=1) for error, a in zip(worst, exact, strict=True)
+    )
     if not logits:
         return Metrics(None, None, None, max(worst), float(relative))
 

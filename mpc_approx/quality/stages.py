@@ -30,13 +30,23 @@ Watch = Callable[[Node, list[Any], Any], None]  # Sees each node, its operands a
 class Stages:
     """Each stage maps the flat list of inputs, without the weights, to the flat list of outputs."""
 
-    def __init__(self, function: Callable[..., Any], weights: Any, inputs: tuple[Any, ...], recipe: Recipe, public: Collection[int]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        weights: Any,
+        inputs: tuple[Any, ...],
+        recipe: Recipe,
+        public: Collection[int],
+    ) -> None:
         self.recipe, self.ledger = recipe, Ledger(recipe.policy)
         with recipe.hand_made_patches():
             self.traced = trace_model(function, weights, inputs, public).graph
             self.missed_patches = list(missed_patches(self.traced))
         self.graph = pipeline.optimize(self.traced, self.ledger)
-        self.weights = [jnp.asarray(x, node.dtype) for x, node in zip(filter(pipeline.is_array, jax.tree.leaves(weights)), self.traced.inputs, strict=False)]
+        self.weights = [
+            jnp.asarray(x, node.dtype)
+            for x, node in zip(filter(pipeline.is_array, jax.tree.leaves(weights)), self.traced.inputs, strict=False)
+        ]
         self.shared = self.weights
         if recipe.policy.rewrites:
             derived, self.graph = hoist.hoist(self.graph)
@@ -45,7 +55,10 @@ class Stages:
 
     def operands(self, inputs: Sequence[Any], weights: Sequence[Any] | None = None) -> list[Any]:
         nodes = self.traced.inputs[len(self.weights) :]
-        return [*(self.shared if weights is None else weights), *(jnp.asarray(x, node.dtype) for x, node in zip(inputs, nodes, strict=True))]
+        return [
+            *(self.shared if weights is None else weights),
+            *(jnp.asarray(x, node.dtype) for x, node in zip(inputs, nodes, strict=True)),
+        ]
 
     def exact(self, inputs: Sequence[Any], watch: Watch | None = None) -> list[np.ndarray]:
         return _evaluate_exactly(self.traced, self.operands(inputs, self.weights), watch=watch)
@@ -66,8 +79,17 @@ class Stages:
             if node not in rounded:
                 return exactly(node, operands)
             # A model in half precision would mask with that type's minimum.
-            operands = [jnp.clip(x, -largest, largest) if of.is_constant and of.is_float else x for x, of in zip(operands, node.inputs, strict=True)]
-            results = exactly(node, [x.astype(dtype) if x.dtype == np.float32 and node.kind in ("matmul", "softmax") else x for x in operands])
+            operands = [
+                jnp.clip(x, -largest, largest) if of.is_constant and of.is_float else x
+                for x, of in zip(operands, node.inputs, strict=True)
+            ]
+            results = exactly(
+                node,
+                [
+                    x.astype(dtype) if x.dtype == np.float32 and node.kind in ("matmul", "softmax") else x
+                    for x in operands
+                ],
+            )
             return [y.astype(dtype).astype(node.dtype) if jnp.issubdtype(y.dtype, jnp.floating) else y for y in results]
 
         return lambda inputs: [np.asarray(y) for y in graph.evaluate(self.operands(inputs, self.weights), step)]
@@ -86,7 +108,10 @@ class Stages:
             shared, programs = session.share(list(self.shared), "owner"), []
 
             def run(inputs: Sequence[Any]) -> list[np.ndarray]:
-                given = [*shared, *(session.share(x, public=not node.is_secret) for x, node in zip(inputs, nodes, strict=True))]
+                given = [
+                    *shared,
+                    *(session.share(x, public=not node.is_secret) for x, node in zip(inputs, nodes, strict=True)),
+                ]
                 if not programs:
                     programs.append(session.compile(lambda arrays: emit(self.graph, arrays), given))
                 return session.reveal(session.run(programs[0], given))

@@ -18,22 +18,42 @@ def write_report(result: Any, path: files.PathLike, title: str = "") -> None:
     *details, summary = tables.of_result(result)
     is_check = hasattr(result, "faults")
     if is_check:
+
         def by_layer(field: str, unit: float = 1) -> dict[str, float | None]:
             return {layer.name: getattr(layer, field) and getattr(layer, field) / unit for layer in result.layers}
 
         figures = {
             "Error by layer": ("distance from exact, over the output's size", {"error": by_layer("error")}, True),
-            "Ranges against limits": ("value of the tightest step", {"limit": by_layer("limit"), "largest": by_layer("largest")}, True),
+            "Ranges against limits": (
+                "value of the tightest step",
+                {"limit": by_layer("limit"), "largest": by_layer("largest")},
+                True,
+            ),
             "Cost by layer": ("MB sent by all parties, estimated", {"bytes": by_layer("bytes", 1e6)}, False),
         }
     else:
-        sides = {f"baseline: {result.baseline.recipe}": result.baseline, f"patched: {result.patched.recipe}": result.patched}
+        sides = {
+            f"baseline: {result.baseline.recipe}": result.baseline,
+            f"patched: {result.patched.recipe}": result.patched,
+        }
         figures = {
-            f"Cost by {what}": ("MB sent by all parties", {label: {name: usage.bytes / 1e6 for name, usage in getattr(side, f"by_{what}").items()} for label, side in sides.items()}, False)
+            f"Cost by {what}": (
+                "MB sent by all parties",
+                {
+                    label: {name: usage.bytes / 1e6 for name, usage in getattr(side, f"by_{what}").items()}
+                    for label, side in sides.items()
+                },
+                False,
+            )
             for what in ("layer", "operation")
         }
-    images = {name: base64.b64encode(plots.render(plots.bars(name, *figure), "svg")).decode() for name, figure in figures.items()}
-    environment = jinja2.Environment(autoescape=True, finalize=lambda value: plain(value) if type(value) is str else value)
+    images = {
+        name: base64.b64encode(plots.render(plots.bars(name, *figure), "svg")).decode()
+        for name, figure in figures.items()
+    }
+    environment = jinja2.Environment(
+        autoescape=True, finalize=lambda value: plain(value) if type(value) is str else value
+    )
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     faults = [table for table in details if table.title.startswith("Fault")]
     page = template.render(

@@ -26,7 +26,14 @@ def bars(title: str, unit: str, series: Mapping[str, Mapping[str, float | None]]
     axes, height = figure.subplots(), 0.8 / len(series)
     for i, (label, values) in enumerate(series.items()):
         places = np.arange(len(names)) + (i - (len(series) - 1) / 2) * height
-        axes.barh(places, [values.get(name) or 0 for name in names], height, label=label, color=_BLUE if i == len(series) - 1 else _GREY, log=log and bool(names))
+        axes.barh(
+            places,
+            [values.get(name) or 0 for name in names],
+            height,
+            label=label,
+            color=_BLUE if i == len(series) - 1 else _GREY,
+            log=log and bool(names),
+        )
     axes.set_yticks(range(len(names)), [name[-48:] for name in names], parse_math=False, fontsize=8)
     axes.set(xlabel=unit, ylim=(len(names) - 0.4, -0.6))
     axes.set_title(title, loc="left", fontweight="bold")
@@ -44,7 +51,9 @@ def fit(x: np.ndarray, errors: np.ndarray, budget: float, points: Sequence[Point
     curve.set(title="Error bound on SPU", xlabel="x", ylim=(0, budget * 1.15))
     curve.legend(frameon=False)
     ours = [point for point in points if point.design in ("mpc-approx", "this fit")]
-    frontier.plot([point.bytes for point in ours], [point.max_error for point in ours], "o-", color=_BLUE, label="mpc-approx")
+    frontier.plot(
+        [point.bytes for point in ours], [point.max_error for point in ours], "o-", color=_BLUE, label="mpc-approx"
+    )
     for point in points:
         if point.design != "mpc-approx":
             frontier.plot(point.bytes, point.max_error, "o", color=_BLUE if point in ours else _GREY)

@@ -26,7 +26,9 @@ def number(value: float | None, form: str = ".3g") -> str:
 
 
 def size(count: float) -> str:
-    unit, scale = next(((unit, scale) for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= scale), ("B", 1))
+    unit, scale = next(
+        ((unit, scale) for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= scale), ("B", 1)
+    )
     return f"{count / scale:,.{1 if count >= 10 * scale else 2}f} {unit}" if scale > 1 else f"{count:.0f} B"
 
 
@@ -36,26 +38,58 @@ def of_result(result: Any) -> list[Table]:
 
 def of_check(check: Check) -> list[Table]:
     stages = [
-        [name, number(m.mean_kl, ".1e"), number(m.top_agreement, ".1%"), number(m.perplexity, ".5g"), number(m.max_error)]
+        [
+            name,
+            number(m.mean_kl, ".1e"),
+            number(m.top_agreement, ".1%"),
+            number(m.perplexity, ".5g"),
+            number(m.max_error),
+        ]
         for name, m in check.stages.items()
     ]
     texts = [
         Table(
             f"After the prompt: {prompt}",
             ["Stage", "Continuation", ">First difference", ">Margin", "Verdict"],
-            [[t.stage, t.text, number(t.first_difference, "d"), number(t.margin, ".3f"), t.verdict] for t in check.texts if t.prompt == prompt],
+            [
+                [t.stage, t.text, number(t.first_difference, "d"), number(t.margin, ".3f"), t.verdict]
+                for t in check.texts
+                if t.prompt == prompt
+            ],
         )
         for prompt in dict.fromkeys(text.prompt for text in check.texts)
     ]
-    layers = [[each.name, number(each.error, ".1e"), each.operation, number(each.largest), number(each.limit), f"{each.headroom_bits:.1f}", size(each.bytes)] for each in check.layers]
+    layers = [
+        [
+            each.name,
+            number(each.error, ".1e"),
+            each.operation,
+            number(each.largest),
+            number(each.limit),
+            f"{each.headroom_bits:.1f}",
+            size(each.bytes),
+        ]
+        for each in check.layers
+    ]
     faults = [
-        Table(f"Fault: {fault.cause}", note=f"In {fault.layer or 'the model'}, at {fault.operation or 'its output'}. {fault.explanation}\nRemedy: {fault.remedy}")
+        Table(
+            f"Fault: {fault.cause}",
+            note=f"In {fault.layer or 'the model'}, at {fault.operation or 'its output'}. {fault.explanation}\nRemedy: {fault.remedy}",
+        )
         for fault in check.faults
     ]
     return [
-        Table("Stages against exact float32", ["Stage", ">Mean KL", ">Same top token", ">Perplexity", ">Worst error"], stages),
+        Table(
+            "Stages against exact float32",
+            ["Stage", ">Mean KL", ">Same top token", ">Perplexity", ">Worst error"],
+            stages,
+        ),
         *texts,
-        Table("Layers, in emulated fixed point", ["Layer", ">Error", "Tightest step", ">Largest", ">Limit", ">Spare bits", ">Bytes"], layers),
+        Table(
+            "Layers, in emulated fixed point",
+            ["Layer", ">Error", "Tightest step", ">Largest", ">Limit", ">Spare bits", ">Bytes"],
+            layers,
+        ),
         *_operations(check.replaced, check.remaining),
         *faults,
         Table(f"{'PASS' if check.ok else 'FAIL'}: recipe {check.recipe}, judged at the stage {list(check.stages)[-1]}"),
@@ -72,10 +106,18 @@ def of_profile(profile: Profile) -> list[Table]:
 
     def breakdown(title: str, heading: str, parts: list[dict[str, Usage]]) -> Table:
         names = dict.fromkeys(name for part in parts for name in part)
-        return Table(title, [heading, *headings], [[name, *cells([part.get(name) for part in parts])] for name in names])
+        return Table(
+            title, [heading, *headings], [[name, *cells([part.get(name) for part in parts])] for name in names]
+        )
 
     totals = [
-        [side.recipe, *cells([side.total]), f"{side.lan_seconds:,.1f}", f"{side.wan_seconds:,.1f}", f"{side.peak_memory_bytes / 2**30:,.1f} GiB"]
+        [
+            side.recipe,
+            *cells([side.total]),
+            f"{side.lan_seconds:,.1f}",
+            f"{side.wan_seconds:,.1f}",
+            f"{side.peak_memory_bytes / 2**30:,.1f} GiB",
+        ]
         for side in sides
     ]
     note = (
@@ -92,18 +134,35 @@ def of_profile(profile: Profile) -> list[Table]:
 
 
 def of_frontier(points: list[Point]) -> Table:
-    rows = [[point.design, f"{point.max_error:.1e}", f"{point.bytes:,.0f}", f"{point.messages:.0f}"] for point in points]
+    rows = [
+        [point.design, f"{point.max_error:.1e}", f"{point.bytes:,.0f}", f"{point.messages:.0f}"] for point in points
+    ]
     note = "Our errors are bounds on SPU. The peers' are from emulated fixed point, near the origin only."
-    return Table("Cost against error", ["Design", ">Max error", ">Bytes per element", ">Messages"], rows, note if len({point.design for point in points}) > 2 else "")
+    return Table(
+        "Cost against error",
+        ["Design", ">Max error", ">Bytes per element", ">Messages"],
+        rows,
+        note if len({point.design for point in points}) > 2 else "",
+    )
 
 
 def of_calibration(calibration: Calibration) -> Table:
     rows = [
-        [each.path, each.function, *(number(x) for x in (each.lowest, each.quartiles[1], each.highest)), *(f"{x:.1e}" for x in (each.default_error, each.calibrated_error))]
+        [
+            each.path,
+            each.function,
+            *(number(x) for x in (each.lowest, each.quartiles[1], each.highest)),
+            *(f"{x:.1e}" for x in (each.default_error, each.calibrated_error)),
+        ]
         for each in calibration.layers
     ]
     note = "Every party sees the policy, and learns from it roughly where each layer's inputs fall."
-    return Table("Inputs, and each layer's estimated share of the KL divergence", ["Module", "Function", ">Lowest", ">Median", ">Highest", ">Default", ">Calibrated"], rows, note)
+    return Table(
+        "Inputs, and each layer's estimated share of the KL divergence",
+        ["Module", "Function", ">Lowest", ">Median", ">Highest", ">Default", ">Calibrated"],
+        rows,
+        note,
+    )
 
 
 def _operations(replaced: dict[str, int], remaining: list[str]) -> list[Table]:

@@ -32,7 +32,11 @@ def print_tables(*shown: tables.Table) -> None:
         if table.rows:
             grid = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
             for heading in table.headings:
-                grid.add_column(plain(heading.removeprefix(">")), justify="right" if heading.startswith(">") else "left", overflow="fold")
+                grid.add_column(
+                    plain(heading.removeprefix(">")),
+                    justify="right" if heading.startswith(">") else "left",
+                    overflow="fold",
+                )
             for row in table.rows:
                 grid.add_row(*(plain(cell).replace("\n", "\\n") for cell in row))
             out.print(grid)

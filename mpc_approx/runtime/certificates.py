@@ -22,7 +22,9 @@ def create(name: str, folder: files.PathLike = ".", days: int = 365) -> tuple[Pa
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
     start, end = now - datetime.timedelta(days=1), now + datetime.timedelta(days=days)
     draft = x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number(), start, end)
-    certificate = draft.add_extension(x509.BasicConstraints(ca=False, path_length=None), True).sign(key, hashes.SHA256())
+    certificate = draft.add_extension(x509.BasicConstraints(ca=False, path_length=None), True).sign(
+        key, hashes.SHA256()
+    )
     pem = serialization.Encoding.PEM
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     files.write_text(key_path, secret.decode(), private=True)

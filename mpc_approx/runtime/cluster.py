@@ -91,5 +91,8 @@ class Cluster:
         def beside(name: str) -> str:
             return str(folder / name) if name and (folder / name).exists() else name
 
-        parties = {role: Party(party.address, beside(party.certificate)) for role, party in zip(ROLES, cluster.parties, strict=True)}
+        parties = {
+            role: Party(party.address, beside(party.certificate))
+            for role, party in zip(ROLES, cluster.parties, strict=True)
+        }
         return dataclasses.replace(cluster, model=beside(cluster.model), policy=beside(cluster.policy), **parties)  # type: ignore[arg-type]

@@ -41,7 +41,9 @@ class Engine:
         config.enable_pphlo_profile = True  # The only way to learn the traffic.
         return config
 
-    def compile(self, function: Callable[..., Any], arguments: Sequence[Any], public: Sequence[bool]) -> tuple[bytes, Any]:
+    def compile(
+        self, function: Callable[..., Any], arguments: Sequence[Any], public: Sequence[bool]
+    ) -> tuple[bytes, Any]:
         """SPU's program text, and the shapes of the results. `public` has an entry for each leaf of `arguments`."""
         from spu import libspu
         from spu.utils import frontend
@@ -51,5 +53,7 @@ class Engine:
 
         options = libspu.CompilerOptions(enable_optimize_denominator_with_broadcast=self.invert_before_broadcast)
         visibility = [libspu.Visibility.VIS_PUBLIC if flag else libspu.Visibility.VIS_SECRET for flag in public]
-        executable, result = frontend.compile(frontend.Kind.JAX, program, arguments, {}, [], visibility, lambda _: [], copts=options)
+        executable, result = frontend.compile(
+            frontend.Kind.JAX, program, arguments, {}, [], visibility, lambda _: [], copts=options
+        )
         return executable.code, result

@@ -20,7 +20,10 @@ Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 def spu_is_tracing() -> bool:
     """Whether SPU's front end is up the stack. JAX learns the platform only after tracing."""
     frame: Any = sys._getframe()
-    while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) != ("_jax_compilation", "spu.utils.frontend"):
+    while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) != (
+        "_jax_compilation",
+        "spu.utils.frontend",
+    ):
         frame = frame.f_back
     return frame is not None
 
@@ -34,7 +37,9 @@ def entry_points(wrap: Wrap, wrap_for_later: Wrap) -> SharedPatches:
     def share(original: Any, io: Any, x: Any, *args: Any, **kwargs: Any) -> Any:  # SPU cannot encode bfloat16.
         return original(io, x.astype(np.float32) if getattr(x, "dtype", None) == jnp.bfloat16 else x, *args, **kwargs)
 
-    def compile_(original: Any, function: Any, static_argnums: Any, static_argnames: Any, args: Any, kwargs: Any) -> Any:
+    def compile_(
+        original: Any, function: Any, static_argnums: Any, static_argnames: Any, args: Any, kwargs: Any
+    ) -> Any:
         def widen(x: Any) -> Any:
             return jax.ShapeDtypeStruct(x.shape, np.float32) if getattr(x, "dtype", None) == jnp.bfloat16 else x
 

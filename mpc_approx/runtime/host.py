@@ -118,7 +118,11 @@ class Host:
         for name in names:
             shares = {rank: runtime.get_var(name) for rank, runtime in self._runtimes.items()}
             if target in shares:
-                arrays.append(self._io.reconstruct([shares.get(rank) or self._receive(rank) for rank in range(self._engine.parties)]))
+                arrays.append(
+                    self._io.reconstruct(
+                        [shares.get(rank) or self._receive(rank) for rank in range(self._engine.parties)]
+                    )
+                )
             else:
                 self._send(target, *shares.values())
         return arrays if target in self._runtimes else None

@@ -32,7 +32,9 @@ def between_hosts(cluster: Cluster, role: str, key: str, scratch: Path, fail: Ca
         socket.create_server(own.endpoint, family=socket.AF_INET6 if ":" in own.endpoint[0] else socket.AF_INET).close()
     except OSError as error:
         remedy = "Free the port, or give this party another address of this host in the cluster file."
-        raise UsageError(f"The {role} cannot listen on {own.address}: {error.strerror.split(' (')[0]}. {remedy}") from None  # type: ignore[union-attr]
+        raise UsageError(
+            f"The {role} cannot listen on {own.address}: {error.strerror.split(' (')[0]}. {remedy}"
+        ) from None  # type: ignore[union-attr]
 
     description = libspu.link.Desc()
     for name, party in zip(ROLES, cluster.parties, strict=True):
@@ -76,8 +78,14 @@ class Heartbeat:
         # A link serves one thread, so each direction gets its own.
         pairs = [(a, b) for a in range(link.world_size) for b in range(link.world_size) if a != b]
         links = {pair: link.spawn() for pair in pairs}
-        self._threads = [threading.Thread(target=self._beat, args=(links[self._rank, peer], peer), daemon=True) for peer in self._heard]
-        self._threads += [threading.Thread(target=self._listen, args=(links[peer, self._rank], peer), daemon=True) for peer in self._heard]
+        self._threads = [
+            threading.Thread(target=self._beat, args=(links[self._rank, peer], peer), daemon=True)
+            for peer in self._heard
+        ]
+        self._threads += [
+            threading.Thread(target=self._listen, args=(links[peer, self._rank], peer), daemon=True)
+            for peer in self._heard
+        ]
         for thread in *self._threads, threading.Thread(target=self._watch, args=(silence_seconds, fail), daemon=True):
             thread.start()
 
@@ -102,4 +110,6 @@ class Heartbeat:
             time.sleep(0.25)
             lost = [ROLES[peer] for peer, when in self._heard.items() if time.monotonic() - when > silence_seconds]
             if lost:
-                fail(f"The {' and the '.join(lost)} stopped or cannot be reached: silent for {silence_seconds:g} s. Start all three parties again.")
+                fail(
+                    f"The {' and the '.join(lost)} stopped or cannot be reached: silent for {silence_seconds:g} s. Start all three parties again."
+                )

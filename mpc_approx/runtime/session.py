@@ -28,7 +28,9 @@ from mpc_approx.runtime.cluster import ROLES, Cluster
 from mpc_approx.runtime.engine import Engine
 
 # SPU allocates a new array at each step. Keeping freed memory, in huge pages, spares it most page faults.
-ALLOCATOR = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.arena_max=1:glibc.malloc.hugetlb=1"
+ALLOCATOR = (
+    "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.arena_max=1:glibc.malloc.hugetlb=1"
+)
 
 
 def tuned_environment(parties: int) -> dict[str, str]:
@@ -117,7 +119,9 @@ class Session:
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Makes a function that shares its arguments, runs on SPU and reveals the result."""
-        return lambda *arguments: self.reveal(self.run(self.compile(function, *(shared := self.share(arguments))), *shared))
+        return lambda *arguments: self.reveal(
+            self.run(self.compile(function, *(shared := self.share(arguments))), *shared)
+        )
 
     def share(self, tree: Any, source: str = "client", public: bool = False) -> Any:
         """Shares a tree of arrays. Parties other than `source` pass only shapes. Returns before the work is done."""
@@ -152,7 +156,9 @@ class Session:
         self.wait()
         results = jax.tree.map(lambda shape: self._handle(shape.shape, shape.dtype), program.result)
         start = time.perf_counter()
-        traffic = self._call("run", program.digest, *([leaf.name for leaf in jax.tree.leaves(tree)] for tree in (arguments, results)))
+        traffic = self._call(
+            "run", program.digest, *([leaf.name for leaf in jax.tree.leaves(tree)] for tree in (arguments, results))
+        )
         self.seconds += time.perf_counter() - start
         self.cost += Cost(sum(sent for sent, _ in traffic), max(messages for _, messages in traffic))
         return results
@@ -183,7 +189,9 @@ class Session:
             return reply
         except (EOFError, OSError):
             code = self.process.wait()
-            hint = " The system may have run out of memory; `mpc-approx profile` estimates the need." if code == -9 else ""
+            hint = (
+                " The system may have run out of memory; `mpc-approx profile` estimates the need." if code == -9 else ""
+            )
             return RunError(f"The process that runs SPU ended with status {code}.{hint}")
 
     def _handle(self, shape: tuple[int, ...], dtype: Any, public: bool = False) -> Shared:

@@ -38,7 +38,11 @@ class Interval:
         room = np.maximum(self.below, self.above)
         series = np.linalg.lstsq(self.basis / room[:, None], self.y / room, rcond=None)[0]
         error = self.basis @ series - self.y
-        return series, math.sqrt(np.mean((error / room) ** 2)), np.max(np.maximum(error / self.above, -error / self.below))
+        return (
+            series,
+            math.sqrt(np.mean((error / room) ** 2)),
+            np.max(np.maximum(error / self.above, -error / self.below)),
+        )
 
     def _constraints(self, origin: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Rows r and offsets b such that r·change − b is the error of `origin + change`, above and then below."""
@@ -76,7 +80,10 @@ class Interval:
         free, unit = self.degree + (not keep_top), 1 / np.median(np.abs(rows[:, 0]))
         rows, basis = rows[:, :free] * unit, self._basis(position[inside])
         # The tails' errors are fixed, but the polynomial's may cancel them.
-        design, rest = weighted @ basis[:, :free] * unit, weighted @ (y - basis @ series) - mixing @ self.frame.tail_errors(x)
+        design, rest = (
+            weighted @ basis[:, :free] * unit,
+            weighted @ (y - basis @ series) - mixing @ self.frame.tail_errors(x),
+        )
         result = optimize.minimize(
             lambda change: np.sum((design @ change - rest) ** 2),
             np.zeros(free),
