@@ -32,6 +32,11 @@ DEFAULT_FRACTION_BITS = {32: 8, 64: 18, 128: 26}
 # Kernels scale down by at most 2^-13 in one step, so they need that many fraction bits.
 MAX_SHIFT = 13
 
+# SPU turns more than 50,000 secret bits into integers on several threads, which write to one `std::vector<bool>`
+# (`bitDecompose` in its ABY3 conversions). About once in a thousand calls that corrupts the values where their ranges
+# meet. So bits are converted at most this many at a time.
+MAX_BITS_AT_ONCE = 49_984
+
 
 @dataclass(frozen=True)
 class Format:
@@ -146,7 +151,7 @@ class Fixed:
         """1 where smaller, else 0."""
         difference = self - other
         self.arithmetic.charge("compare", difference)
-        self.arithmetic.charge("convert_bit", difference)
+        self.arithmetic.charge("convert_bit", difference, math.ceil(math.prod(difference.shape) / MAX_BITS_AT_ONCE))
         return Fixed(self.arithmetic, self.arithmetic.is_negative(difference.data), 0, difference.secret)
 
     def __ge__(self, other: Any) -> Fixed:
@@ -355,6 +360,12 @@ class Meter(Reals):
     def charge_extra(self, cost: Cost) -> None:
         self.cost += cost
 
+    def load(self, array: Array, secret: bool = True) -> Fixed:
+        value = super().load(array, secret)
+        if array.dtype == bool:
+            self.charge("convert_bit", value, math.ceil(array.size / MAX_BITS_AT_ONCE))
+        return value
+
 
 # SPU's `prefer_a` turns a Boolean share into an arithmetic one and is otherwise the identity. XLA cannot see through
 # it, so it also keeps XLA from reading a constant's bits as IEEE, from folding integers at 32 bits, and from merging
@@ -366,6 +377,13 @@ mlir.register_lowering(
     _opaque_p, lambda _, x: mlir.custom_call("spu.prefer_a", result_types=[x.type], operands=[x]).results
 )
 _opaque = _opaque_p.bind
+
+
+def _to_integer(x: Array) -> Array:
+    if x.dtype != bool or x.size <= MAX_BITS_AT_ONCE:
+        return _opaque(x.astype(np.int32))
+    parts = jnp.split(x.astype(np.int32).ravel(), np.arange(MAX_BITS_AT_ONCE, x.size, MAX_BITS_AT_ONCE))
+    return lax.concatenate(list(map(_opaque, parts)), 0).reshape(x.shape)
 
 
 class Ring(Arithmetic):
@@ -381,7 +399,7 @@ class Ring(Arithmetic):
     def load(self, array: Array, secret: bool = True) -> Fixed:
         if jnp.issubdtype(array.dtype, jnp.floating):
             return Fixed(self, array.astype(np.float32), 1, secret)
-        return Fixed(self, _opaque(array.astype(np.int32)), 0, secret)
+        return Fixed(self, _to_integer(array), 0, secret)
 
     def store(self, value: Fixed, dtype: Any) -> Array:
         if not jnp.issubdtype(dtype, jnp.floating):
@@ -403,7 +421,7 @@ class Ring(Arithmetic):
         return lax.bitcast_convert_type(lax.bitcast_convert_type(data, np.float32) * ulp, np.int32)
 
     def is_negative(self, data: Array) -> Array:
-        return _opaque((data < np.int32(0)).astype(np.int32))
+        return _to_integer(data < np.int32(0))
 
     def gate(self, sign: Array, data: Array) -> Array:
         return sign * data

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import psutil
 
 from mpc_approx import DEFAULT_MODEL, files, memory, versions
 from mpc_approx.compiler.prepare import Prepared, prepare
@@ -254,6 +255,7 @@ class Generator:
         job, model, session = decoder.job, self.model, self.session
         self._progress("Tracing the model", 0, job.tokens)
         self._require_memory(None)
+        session.expect(model.parameters)
         ids, noise = np.zeros((job.batch, job.length), np.int32), decoder.noise(0, np.random.default_rng(0))
         inputs: list[tuple[Any, ...]] = [(ids, ids if job.padded else None, noise)]
         prepared = [prepare(decoder.first, model.shapes, *inputs[0], policy=self.policy)]
@@ -290,7 +292,6 @@ class Generator:
         self._shared.update(zip(new, self.session.share_each(arrays, "owner"), strict=True))
 
     def _require_memory(self, prepared: Prepared | None) -> None:
-        def needed(graph: Any) -> float:
-            return memory.needed(self.model.parameters, graph, self.session.engine, len(self.session.roles))
-
-        memory.require(needed(prepared and prepared.plan.graph), needed(None) if self._shared else 0)
+        session, graph = self.session, prepared.plan.graph if prepared else None
+        held = psutil.Process(session.process.pid).memory_info().rss
+        memory.require(memory.needed(self.model.parameters, graph, session.engine, len(session.roles)), held)

@@ -39,6 +39,7 @@ CASES = {
         lambda p, x: jax.nn.softmax(jnp.where(jnp.tri(16, dtype=bool) & (x[:, None, :, 0] > -9), scores(x), -1e9)),
         "bytes",
     ),
+    "convert_bits_safely": (lambda p, x: jnp.where(jnp.tile(x, 100) > 0, jnp.tile(x, 100), 0.5), "bytes"),
     "exact_constants": (lambda p, x: x * 8.0, "bytes"),
     "lay_out_products": (lambda p, x: scores(x), "messages"),
 }
@@ -75,6 +76,19 @@ def test_weights_are_multiplied_as_they_are_stored(spu):
     shared, run = mpc_approx.prepare(lambda p, x: jax.nn.gelu(x @ p["w"]), WEIGHTS, X[0, :1])
     assert [array.shape for array in shared.values()] == [(12, 8)]
     assert re.search(r"pphlo.dot %arg0,", spu.session.compile(run, shared, X[0, :1]).text)
+
+
+def test_no_more_bits_are_converted_at_once_than_spu_does_safely(spu):
+    """Beyond 50,000, a race in SPU corrupts a value about once in a thousand calls, which is too rare to wait for."""
+    x = RANDOM.normal(size=(3, 40_000)).astype(np.float32)
+    function = mpc_approx.approximate()(lambda x: jax.nn.gelu(x) + (x > 1))
+    text = spu.session.compile(function, x).text
+    converted = re.findall(r"(%\d+) = pphlo.convert \S+ : \(tensor<[\dx]*!pphlo.secret<i1>>\)", text)
+    readers = [line for line in text.splitlines() if re.search(rf"= .*({'|'.join(converted)})\b", line)]
+    assert readers
+    assert all(re.search("pphlo.(reshape|slice)", line) or int(re.search(r"tensor<(\d+)x!", line)[1]) <= 50_000 for line in readers)
+    assert max(map(int, re.findall(r"prefer_a.* \(tensor<(\d+)x!pphlo.secret<i32>>", text))) <= 50_000
+    np.testing.assert_allclose(spu(function, x), jax.nn.gelu(x) + (x > 1), atol=2.1e-3)
 
 
 def test_a_long_mean_is_exact(spu):

@@ -12,6 +12,7 @@ import numpy as np
 
 from mpc_approx import hijack
 from mpc_approx.compiler import capture
+from mpc_approx.compiler.bits import convert_bits_safely
 from mpc_approx.compiler.choose import choose, note_remaining
 from mpc_approx.compiler.constants import exact_constants
 from mpc_approx.compiler.fold_weights import fold_activation_gains, fold_norm_scales
@@ -36,6 +37,7 @@ REWRITES: tuple[Rewrite, ...] = (
     skip_hidden_scores,
     exact_constants,
     lay_out_products,
+    convert_bits_safely,
 )
 
 

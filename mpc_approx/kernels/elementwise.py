@@ -123,6 +123,24 @@ class Multiply(Kernel):
 
 
 @dataclass(frozen=True)
+class Select(Kernel):
+    """`lax.select_n` with a Boolean, whose conversion is safe at any size."""
+
+    mixed_axes = 0
+    is_exact = True
+
+    @property
+    def name(self) -> str:
+        return "select"
+
+    def exact(self, which: Array, if_false: Array, if_true: Array) -> Array:  # type: ignore[override]
+        return lax.select_n(which, if_false, if_true)
+
+    def circuit(self, which: Fixed, if_false: Fixed, if_true: Fixed) -> Fixed:  # type: ignore[override]
+        return if_false + which * (if_true - if_false)
+
+
+@dataclass(frozen=True)
 class Cast(Kernel):
     """A cast between floats that SPU survives even if it goes to float16."""
 

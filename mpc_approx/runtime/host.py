@@ -31,6 +31,7 @@ from mpc_approx.runtime.engine import Engine
 
 # Sharing holds about ten copies of an array for a moment, so large ones go in parts.
 _PART = 2**22
+_BLOCK = 2**26
 _TRAFFIC = re.compile(r"Link details: total send bytes (\d+), recv bytes \d+, send actions (\d+)")
 
 
@@ -40,6 +41,7 @@ class Host:
         self._staged: dict[str, np.ndarray] = {}
         self._programs: dict[str, bytes] = {}
         self._pool = concurrent.futures.ThreadPoolExecutor(3)
+        self._sharing, self._reserving = threading.Event(), self._pool.submit(int)
 
     def start(self, engine: Engine, cluster: Cluster | None, role: str, key: str) -> None:
         options = libspu.logging.LogOptions()
@@ -52,8 +54,14 @@ class Host:
             self._heartbeat = links.Heartbeat(self._link, cluster.silence_seconds, self._fail)
         ranks = [self._link.rank] if self._link else range(engine.parties)
 
+        config = engine.runtime_config()
+        if not cluster:
+            # Parties that share a machine keep its cores busy anyway. One thread each also keeps stock operations
+            # clear of the race that `fixed_point.MAX_BITS_AT_ONCE` describes.
+            config.max_concurrency = 1
+
         def runtime(rank: int) -> Any:
-            return spu.Runtime(self._link or links.in_memory(rank, engine.parties), engine.runtime_config())
+            return spu.Runtime(self._link or links.in_memory(rank, engine.parties), config)
 
         self._runtimes = dict(zip(ranks, self._in_parallel(runtime, ranks), strict=True))
 
@@ -63,11 +71,23 @@ class Host:
             future.result()  # If one party fails the others wait for ever, so report the first failure.
         return [future.result() for future in futures]
 
+    def reserve(self, size: float) -> None:
+        """Touches this much memory in the background until sharing starts, which is mostly page faults otherwise."""
+
+        def touch() -> None:
+            blocks: list[np.ndarray] = []  # The allocator keeps them when this returns.
+            while not self._sharing.is_set() and len(blocks) * _BLOCK < size:
+                blocks.append(np.ones(_BLOCK, np.uint8))
+
+        self._reserving = self._pool.submit(touch)
+
     def stage(self, name: str, array: np.ndarray) -> None:
         self._staged[name] = array
 
     def share(self, layouts: dict[str, tuple[tuple[int, ...], Any]], source: str, public: bool) -> None:
         """Shares the staged arrays. Only `source` has staged them, unless they are public."""
+        self._sharing.set()
+        self._reserving.result()
         for name, (shape, dtype) in sorted(layouts.items(), key=lambda item: -math.prod(item[1][0])):
             array, size = self._staged.pop(name, None), math.prod(shape)
             if size <= _PART or public:

@@ -128,6 +128,10 @@ class Session:
         leaves, structure = jax.tree.flatten(tree)
         return structure.unflatten(self.share_each(leaves, source, public))
 
+    def expect(self, elements: int) -> None:
+        """Lets the child get memory ready for this many shared values, while we do other things."""
+        self._post("reserve", elements * len(self.roles) * self.engine.format.ring_bits / 4)
+
     def share_each(self, arrays: Iterable[Any], source: str, public: bool = False) -> list[Shared]:
         """As `share`, for arrays that are made one at a time."""
         handles = []
