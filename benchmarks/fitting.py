@@ -7,6 +7,7 @@ Each peer runs first, and our budget is the error that it had on SPU. NFGen gets
 
 import contextlib
 import io
+import itertools
 import time
 
 import jax.numpy as jnp
@@ -49,7 +50,7 @@ def from_nfgen(fn, domain, degree):
     # Powers of x itself would round too badly at 18 bits, so each piece is restated in its own interval, scaled to ±1.
     rows = [
         np.polynomial.Polynomial(piece).convert(domain=ends)
-        for piece, ends in zip(pieces, zip(breaks, breaks[1:], strict=False), strict=True)
+        for piece, ends in zip(pieces, itertools.pairwise(breaks), strict=True)
     ]
     rows = [[*row.mapparms(), *np.pad(row.coef, (0, degree + 1 - len(row.coef)))] for row in rows]
     held = [[0, 0, fn(np.array([edge], float))[0], *[0] * degree] for edge in domain]

@@ -63,7 +63,8 @@ def main():
             )
             error = np.abs(y - exact(*operands)).max()
             print(
-                f"| {name} | {label} | {figures['bytes'] / operands[-1].size:,.0f} | {figures['messages']:,} | {error:.1e} |",
+                f"| {name} | {label} | {figures['bytes'] / operands[-1].size:,.0f} | "
+                f"{figures['messages']:,} | {error:.1e} |",
                 flush=True,
             )
 

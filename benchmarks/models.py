@@ -121,7 +121,8 @@ def main():
     if arguments.child:
         return measure(arguments.jobs[0], arguments.child)
     print(
-        "| Job | Recipe | MB | Messages | Run s | Set-up s | Peak GiB | Same as exact |\n|---|---|--:|--:|--:|--:|--:|---|"
+        "| Job | Recipe | MB | Messages | Run s | Set-up s | "
+        "Peak GiB | Same as exact |\n|---|---|--:|--:|--:|--:|--:|---|"
     )
     for job in arguments.jobs:
         for recipe in arguments.recipes:
@@ -130,7 +131,8 @@ def main():
                 "failed"
                 if row is None
                 else (
-                    f"{row['bytes'] / 1e6:,.0f} | {row['messages']:,} | {row['seconds']:.1f} | {row['setup_seconds']:.1f} | "
+                    f"{row['bytes'] / 1e6:,.0f} | {row['messages']:,} | "
+                    f"{row['seconds']:.1f} | {row['setup_seconds']:.1f} | "
                     f"{row['peak'] / 2**30:.1f} | {'yes' if row['same_as_exact'] else 'no'}"
                 )
             )

@@ -132,7 +132,10 @@ def main():
                 row = json.loads(parties[1].stdout.readline())
                 plain = plain or row["seconds"]
                 estimate = plain + Network(400e6, round_trip / 1000).seconds(Cost(row["bytes"], row["messages"]))
-                cells = f"{row['bytes'] / 1e6:.0f} | {row['messages']:,} | {row['seconds']:.1f} | {f'{estimate:.1f}' if round_trip else ''}"
+                cells = (
+                    f"{row['bytes'] / 1e6:.0f} | {row['messages']:,} | "
+                    f"{row['seconds']:.1f} | {f'{estimate:.1f}' if round_trip else ''}"
+                )
                 print(f"| {recipe} | {round_trip:g} ms | {cells} | `{row['text']}` |", flush=True)
             for process in parties[1], *parties[::2]:
                 process.communicate()

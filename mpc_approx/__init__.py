@@ -7,7 +7,7 @@ from mpc_approx import versions
 from mpc_approx.errors import ApproximationWarning, RunError, UsageError
 
 if TYPE_CHECKING:
-    from mpc_approx import activations, layers
+    from mpc_approx import activations, layers, party
     from mpc_approx.approximation import approximate
     from mpc_approx.calibration import calibrate
     from mpc_approx.compiler.prepare import prepare
@@ -40,6 +40,7 @@ __all__ = [
     "generate",
     "layers",
     "load",
+    "party",
     "prepare",
     "profile",
     "show",

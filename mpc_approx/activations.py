@@ -47,7 +47,7 @@ def mish(x: Array) -> Array:
 
 
 def sigmoid(x: Array) -> Array:
-    """1/(1 + exp(−x)). Error 7.4e-4, 512 bytes."""
+    """1/(1 + exp(−x)). Error 7.5e-4, 512 bytes."""
     return _activate("sigmoid", x)
 
 
@@ -62,7 +62,7 @@ def erf(x: Array) -> Array:
 
 
 def softplus(x: Array) -> Array:
-    """log(1 + exp(x)). Error 7.1e-4, 512 bytes."""
+    """log(1 + exp(x)). Error 7.3e-4, 512 bytes."""
     return _activate("softplus", x)
 
 
@@ -119,7 +119,7 @@ def _gated(activation: Callable[[Array], Array], x: Array, y: Array) -> Array:
 
 
 def softmax(x: Array, axis: Axes = -1, where: Array = None, initial: object = None) -> Array:
-    """exp(x)/Σ exp(x), for any spread of scores and any mask value. Error 1e-3; about 630 bytes on rows of 128.
+    """exp(x)/Σ exp(x), for any spread of scores and any mask value. Error 1e-3; 675 bytes on rows of 128.
 
     Args:
       x: the scores, with up to 2^20 in a row.

@@ -28,7 +28,8 @@ def entry(key: str) -> Piecewise:
     fields["breaks"] = tuple(fields["breaks"])
     fields["pieces"] = tuple(Piece(p["centre"], p["gain"], tuple(p["coefficients"])) for p in fields["pieces"])
     fields["left"], fields["right"] = (fields[side] and Line(**fields[side]) for side in ("left", "right"))
-    return Piecewise(**fields | {"format": Format(**fields["format"])})
+    fields["format"] = Format(**fields["format"])
+    return Piecewise(**fields)
 
 
 @functools.cache

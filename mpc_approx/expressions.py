@@ -18,7 +18,10 @@ from mpc_approx.errors import UsageError
 from mpc_approx.functions import FUNCTIONS
 from mpc_approx.solver.target import Function
 
-_NUMPY = "abs sqrt log log2 log1p expm1 sin cos tan arctan arcsin arccos sinh cosh arcsinh sign floor where clip minimum maximum"
+_NUMPY = (
+    "abs sqrt log log2 log1p expm1 sin cos tan arctan arcsin "
+    "arccos sinh cosh arcsinh sign floor where clip minimum maximum"
+)
 _CALLS: dict[str, Any] = {**{name: getattr(np, name) for name in _NUMPY.split()}, **FUNCTIONS}
 _CALLS |= {"min": np.minimum, "max": np.maximum, "relu": lambda x: np.maximum(x, 0)}
 _OPERATORS = {

@@ -148,12 +148,12 @@ class _Design:
         unit_gains = [2.0 ** -math.ceil(math.log2(interval.radius)) for interval in intervals]
         if self.scheme == "horner":  # A shared, whole gain is free; one for each piece rounds better.
             for gains in [max(1.0, min(unit_gains))] * len(intervals), unit_gains:
-                yield [part.piece(*each) for part, *each in zip(intervals, series, gains, strict=True)]
+                yield [part.piece(each, gain) for part, each, gain in zip(intervals, series, gains, strict=True)]
             return
         # Scale the input down until the leading coefficient can be a whole number, and refit the others around it.
         interval, top = intervals[0], series[0][-1]
-        gains = (max(1.0, unit_gains[0]) * 2.0**-shift for shift in range(32))
-        for gain in itertools.islice((g for g in gains if 0.5 <= abs(top * interval.lead_per_top(g)) < 2**24), 3):
+        scales = (max(1.0, unit_gains[0]) * 2.0**-shift for shift in range(32))
+        for gain in itertools.islice((g for g in scales if 0.5 <= abs(top * interval.lead_per_top(g)) < 2**24), 3):
             whole = round(top * interval.lead_per_top(gain)) or math.copysign(1, top)
             refitted, error = interval.minimax(whole / interval.lead_per_top(gain))
             if error <= 1:

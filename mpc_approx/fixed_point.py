@@ -339,7 +339,7 @@ class Emulation(Reals):
         return self.wrap(2 * product, 2) / 2
 
     def truncate(self, data: Array) -> Array:
-        """SPU rounds up with a probability equal to the dropped fraction. Multiples of the golden ratio are our dice."""
+        """SPU rounds up with a probability equal to the dropped fraction. The golden ratio makes our dice."""
         dice = (self.xp.arange(data.size, dtype=np.float64) * 0.6180339887498949 % 1).reshape(data.shape)
         return self.xp.floor(self.overflow(data) / self.format.ulp + dice) * self.format.ulp
 

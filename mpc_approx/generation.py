@@ -176,11 +176,13 @@ class Generator:
             texts = [self.model.decode(token for token in row if token not in ends) for row in rows]
             return (texts[0], rows[0]) if isinstance(prompt, str) else (texts, rows)
 
-        columns, *figures = self._run(request, stream and (lambda columns: stream(read(columns)[0])))
-        return Generation(*read(columns), *figures)
+        columns, cost, seconds, setup_seconds = self._run(
+            request, stream and (lambda columns: stream(read(columns)[0]))
+        )
+        return Generation(*read(columns), int(cost.bytes), int(cost.messages), seconds, setup_seconds)
 
     def serve(self) -> int:
-        """For the owner and the helper of a cluster: takes part in each job until the client leaves. Returns how many."""
+        """For the owner and the helper: takes part in each job until the client leaves. Returns how many."""
         served = 0
         while (message := self.session.exchange(None)["client"]) is not None:
             job = files.validate(Job, message, "The client's request")
@@ -212,7 +214,7 @@ class Generator:
 
     def _run(
         self, request: Request, on_token: Callable[[list[np.ndarray]], None] | None
-    ) -> tuple[list[np.ndarray], int, int, float, float]:
+    ) -> tuple[list[np.ndarray], Cost, float, float]:
         job, session, decoder = request.job, self.session, Decoder(self.model, request.job)
         began = time.perf_counter()
         shape = dataclasses.replace(job, streamed=False, stop_early=False)
@@ -248,7 +250,7 @@ class Generator:
         if len(session.roles) == 1:
             costs = [Cost(*each) for each in session.exchange(dataclasses.astuple(cost)).values()]
             cost = Cost(sum(each.bytes for each in costs), max(each.messages for each in costs))
-        return columns, int(cost.bytes), int(cost.messages), seconds, started - began
+        return columns, cost, seconds, started - began
 
     def _set_up(self, decoder: Decoder) -> list[_Program]:
         """Shares the weights that are not shared yet, and compiles while the parties do that."""

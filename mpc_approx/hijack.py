@@ -180,7 +180,7 @@ def _compute_stats(original: Any, *args: Any, **kwargs: Any) -> Any:
 def _normalize(original: Any, *args: Any, **kwargs: Any) -> Array:
     """Normalises with our kernel, and leaves only the scale and the bias to Flax."""
     call = inspect.signature(original).bind(*args, **kwargs)
-    variance, asked = getattr(_thread, "statistics", None) or (None, {})
+    variance, asked = getattr(_thread, "statistics", None) or (None, dict[str, Any]())
     _thread.statistics = None
     given = call.arguments
     ordinary = variance is given["var"] and asked["x"] is given["x"] and _applies(given["x"])

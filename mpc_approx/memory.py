@@ -45,6 +45,7 @@ def available() -> float:
 def require(needed_bytes: float, held_bytes: float = 0) -> None:
     if needed_bytes > available() + held_bytes:
         raise UsageError(
-            f"This job needs about {needed_bytes / 2**30:.1f} GiB of memory, and {(available() + held_bytes) / 2**30:.1f} GiB "
+            f"This job needs about {needed_bytes / 2**30:.1f} GiB of memory, "
+            f"and {(available() + held_bytes) / 2**30:.1f} GiB "
             "is available. Use a smaller model, a shorter prompt, or one host for each party (`mpc-approx party`)."
         )

@@ -109,13 +109,14 @@ def _costs(graph: Graph, recipe: Recipe, measure: bool) -> Costs:
             by_layer[scopes.layer_of(node.path)] += usage
             by_operation[node.kind] += usage
     total = sum(by_layer.values(), Usage())
-    on_the_wire = (total.seconds + NETWORKS[name].seconds(Cost(total.bytes, total.messages)) for name in ("lan", "wan"))
+    lan, wan = (total.seconds + NETWORKS[name].seconds(Cost(total.bytes, total.messages)) for name in ("lan", "wan"))
     return Costs(
         recipe.name,
         total,
         dict(by_layer),
         dict(sorted(by_operation.items(), key=lambda item: -item[1].bytes)),
-        *on_the_wire,  # type: ignore[call-arg]
+        lan,
+        wan,
         peak_memory_bytes=memory.needed(weights, graph, recipe.engine, 3),
         replaced=ledger.counts,
         remaining=describe_remaining(ledger),

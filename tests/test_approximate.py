@@ -1,4 +1,5 @@
 import concurrent.futures
+import gc
 import pickle
 import warnings
 
@@ -87,6 +88,16 @@ def test_the_inner_policy_wins_in_a_wrapper():
     outer = approximate()(lambda x: (inner(x), jax.nn.gelu(x)))
     assert list(map(which, outer(X))) == ["puma", "ours"]
     assert outer.counts == inner.counts == {"gelu": 1}
+
+
+def test_blocks_inside_a_wrapper_keep_their_policies():
+    def function(x):
+        with approximate(Policy(gelu="puma")):
+            first = jax.nn.gelu(x)
+        gc.collect()
+        return first, jax.nn.gelu(x)
+
+    assert list(map(which, approximate()(function)(X))) == ["puma", "ours"]
 
 
 def test_wrapper_survives_pickling():

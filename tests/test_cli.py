@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -128,3 +129,8 @@ def test_the_docs_run(page, tmp_path, monkeypatch):
     for command in re.findall(r"^mpc-approx (.*?)(?:\s+#.*)?$", text, re.MULTILINE):
         assert cli.parse(shlex.split(command)).run
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
+
+
+def test_the_classification_example(capsys):
+    runpy.run_path(ROOT / "examples/classify_text.py")
+    assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()] == ["POSITIVE", "NEGATIVE"]

@@ -29,7 +29,7 @@ def test_encoders_on_spu(spu, tmp_path, random, architecture):
 
 
 def llama_in_numpy(tensors, ids, theta):
-    """One layer, four heads in two groups, tied embeddings; written from the paper, with rotation as complex numbers."""
+    """One layer, four heads in two groups, tied embeddings; independent of Flax, with complex rotations."""
 
     def norm(x, name):
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * tensors[f"model.{name}.weight"]
@@ -99,3 +99,12 @@ def test_damaged_checkpoints_are_refused(pytorch_llama):
     Path(folder, "model.safetensors").write_bytes(b"version https://git-lfs")
     with pytest.raises(UsageError, match="Cannot load"):
         _ = mpc_approx.load(folder).weights
+
+
+@pytest.mark.parametrize("protocol", ["semi2k", "cheetah"])
+def test_a_model_under_other_protocols(other_spu, tiny_gpt2, protocol):
+    model = mpc_approx.load(tiny_gpt2)
+    shared, run = mpc_approx.prepare(model.logits, model.weights, IDS[:1, :3])
+    np.testing.assert_allclose(
+        other_spu(protocol)(run, shared, IDS[:1, :3]), model.logits(model.weights, IDS[:1, :3]), atol=0.01
+    )

@@ -86,7 +86,10 @@ def test_no_more_bits_are_converted_at_once_than_spu_does_safely(spu):
     converted = re.findall(r"(%\d+) = pphlo.convert \S+ : \(tensor<[\dx]*!pphlo.secret<i1>>\)", text)
     readers = [line for line in text.splitlines() if re.search(rf"= .*({'|'.join(converted)})\b", line)]
     assert readers
-    assert all(re.search("pphlo.(reshape|slice)", line) or int(re.search(r"tensor<(\d+)x!", line)[1]) <= 50_000 for line in readers)
+    assert all(
+        re.search("pphlo.(reshape|slice)", line) or int(re.search(r"tensor<(\d+)x!", line)[1]) <= 50_000
+        for line in readers
+    )
     assert max(map(int, re.findall(r"prefer_a.* \(tensor<(\d+)x!pphlo.secret<i32>>", text))) <= 50_000
     np.testing.assert_allclose(spu(function, x), jax.nn.gelu(x) + (x > 1), atol=2.1e-3)
 

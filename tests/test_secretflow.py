@@ -16,7 +16,10 @@ HERE = Path(__file__).parent
 
 
 def isolated(script, *arguments):
-    start = "import os, sys, watch_parties; watch_parties.bring_up_loopback(); os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    start = (
+        "import os, sys, watch_parties; watch_parties.bring_up_loopback(); "
+        "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    )
     sandbox = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
     environment = os.environ | {"PYTHONPATH": f"{HERE}:{HERE.parent / 'examples'}", "RAY_USAGE_STATS_ENABLED": "0"}
     done = subprocess.run(

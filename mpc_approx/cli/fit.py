@@ -78,13 +78,19 @@ def run(options: argparse.Namespace) -> None:
     if options.json:
         return common.print_json({"max_error": fit.max_error, **vars(fit.cost), "fit": fit, "frontier": points})
     squarings = f", squared {fit.squarings} times" if fit.squarings else ""
-    shape = f"{len(fit.pieces)} piece(s) of degree {fit.degree}{squarings} on [{fit.breaks[0]:.4g}, {fit.breaks[-1]:.4g}], symmetry {fit.symmetry}"
+    shape = (
+        f"{len(fit.pieces)} piece(s) of degree {fit.degree}{squarings} on [{fit.breaks[0]:.4g}, "
+        f"{fit.breaks[-1]:.4g}], symmetry {fit.symmetry}"
+    )
     tails = " and ".join(
         f"{line.intercept:.4g}" + (f" {line.slope:+.4g}·x" if line.slope else "")
         for line in (fit.left, fit.right)
         if line
     )
-    cost = f"Error at most {fit.max_error:.2e}, at {fit.cost.bytes:.0f} bytes per element and {fit.cost.messages:.0f} messages."
+    cost = (
+        f"Error at most {fit.max_error:.2e}, "
+        f"at {fit.cost.bytes:.0f} bytes per element and {fit.cost.messages:.0f} messages."
+    )
     terminal.print_tables(
         tables.Table(options.function, note=f"{shape}; tails {tails}.\n{cost}"), tables.of_frontier(points)
     )

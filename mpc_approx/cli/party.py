@@ -37,7 +37,8 @@ def run(options: argparse.Namespace) -> None:
     local, prompts = options.role == "local", common.prompts(options)
     if local == bool(options.cluster) or (not local and (options.model or options.policy)):
         raise UsageError(
-            "A party takes --cluster FILE, which names the model and the policy. Only `party local` takes --model and --policy instead."
+            "A party takes --cluster FILE, which names the model and the policy. "
+            "Only `party local` takes --model and --policy instead."
         )
     if prompts and options.role in ("owner", "helper"):
         raise UsageError(f"Only the client sees prompts. Start the {options.role} without them.")

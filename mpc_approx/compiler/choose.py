@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import weakref
 from typing import Any
 
 from mpc_approx import scopes
@@ -17,8 +16,8 @@ from mpc_approx.primitive import Kernel
 # Why each of these deserves a look when it runs on secrets.
 HAZARDS = {
     "div": "costs 1,400 bytes an element, and is wrong for divisors above 2^18",
-    "sqrt": "costs 1,600 bytes an element, and is wrong above 2^18",
-    "rsqrt": "costs 1,500 bytes an element, and is wrong above 2^18",
+    "sqrt": "costs 1,800 bytes an element, and is wrong from 2^17 up",
+    "rsqrt": "costs 1,500 bytes an element, and is wrong from 2^17 up",
     "exp": "explodes below -512",
     "logistic": "is wrong for large inputs",
     **dict.fromkeys(("log", "log1p", "expm1", "pow", "erf", "erfc", "tanh", "sin", "cos"), "is costly"),
@@ -37,18 +36,20 @@ _INDEXING = {
     "dynamic_update_slice": slice(2, None),
 }
 
-_scoped: weakref.WeakValueDictionary[str, Ledger] = weakref.WeakValueDictionary()
+
+class _PolicyScope(str):
+    ledger: Ledger
 
 
 def scope_name(ledger: Ledger) -> str:
     """A name for `jax.named_scope` that puts everything inside under this ledger, whichever one governs outside."""
-    name = f"{scopes.POLICY}{id(ledger)}"
-    _scoped[name] = ledger
+    name = _PolicyScope(f"{scopes.POLICY}nested")
+    name.ledger = ledger  # The traced program then keeps the ledger alive.
     return name
 
 
 def ledger_at(node: Node, outer: Ledger) -> Ledger:
-    return next((_scoped[name] for name in reversed(node.scopes) if name in _scoped), outer)
+    return next((name.ledger for name in reversed(node.scopes) if isinstance(name, _PolicyScope)), outer)
 
 
 def choose(graph: Graph, ledger: Ledger) -> Graph:

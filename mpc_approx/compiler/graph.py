@@ -140,7 +140,7 @@ class Builder:
     def literal(self, value: Any, dtype: Any = None) -> Node:
         value = np.asarray(value, dtype)
         content = np.ascontiguousarray(compact(value))
-        key = hashlib.sha256(content).hexdigest(), content.shape, value.shape, value.dtype.str
+        key = hashlib.sha256(content.tobytes()).hexdigest(), content.shape, value.shape, value.dtype.str
         node = Node("literal", (), {"value": value, "key": key}, value.shape, value.dtype, frozenset())
         return self._made.setdefault(key, node)
 
@@ -148,7 +148,7 @@ class Builder:
         sources = frozenset().union(
             *(node.sources for node in inputs), [] if host.knows(primitive, aval) else [_FOREIGN]
         )
-        place = {"scopes": self.like.scopes, "part_of": self.like.part_of} if self.like else {}
+        place: dict[str, Any] = {"scopes": self.like.scopes, "part_of": self.like.part_of} if self.like else {}
         node = Node(primitive.name, tuple(inputs), params, aval.shape, aval.dtype, sources, primitive, result, **place)
         if getattr(node.kernel, "pending", False):  # Each call site is counted, and may meet its own rule.
             return node

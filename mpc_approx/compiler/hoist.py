@@ -17,7 +17,7 @@ _FREE = {*host.MOVES, "add", "sub", "neg", "concatenate", "gather", "pad", "sele
 
 
 def hoist(graph: Graph) -> tuple[dict[str, Node], Graph]:
-    """The arrays to share, by a name that depends only on how they are computed, and the graph that takes them first."""
+    """The arrays to share, each named after how it is computed, and the graph that takes them first."""
     shared: dict[Node, str] = {}
     stack = [x for node in graph.nodes if not node.is_weight for x in node.inputs] + list(graph.outputs)
     # A transpose that sets a product's layout must really be carried out, and not just noted in the strides.

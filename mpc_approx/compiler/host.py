@@ -49,7 +49,7 @@ def apply(primitive: Any, operands: Sequence[np.ndarray], params: dict[str, Any]
     if op in ELEMENTWISE:
         operands = np.broadcast_arrays(*map(compact, operands))
     if op == "dot_general" and not params["dimension_numbers"][1][0]:
-        value = np.tensordot(*operands, params["dimension_numbers"][0])  # type: ignore[call-arg]
+        value = np.tensordot(operands[0], operands[1], params["dimension_numbers"][0])
     elif op in _UFUNCS and not (
         op == "convert_element_type" and operands[0].dtype.kind == "f" and aval.dtype.kind in "iu"
     ):

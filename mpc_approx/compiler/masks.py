@@ -1,4 +1,4 @@
-"""Rewrites what feeds a softmax: masks that could wrap the ring, the attention scale, and scores that are never seen."""
+"""Rewrites what feeds a softmax: masks that could wrap the ring, the attention scale, and hidden scores."""
 
 from __future__ import annotations
 

@@ -52,7 +52,8 @@ class Plan:
             value = hoist.compute(self.shared[name], leaves)
             if not np.isfinite(value).all():
                 raise UsageError(
-                    "The weights hold NaN or infinity, which SPU would turn into other numbers. `mpc-approx check` names the layer."
+                    "The weights hold NaN or infinity, which SPU would turn into other numbers. "
+                    "`mpc-approx check` names the layer."
                 )
             yield name, value
 

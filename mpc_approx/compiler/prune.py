@@ -24,7 +24,7 @@ def prune(graph: Graph) -> Graph:
             pairs = zip(wanted.get(x, box), box, strict=True)
             wanted[x] = tuple((min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs)
 
-    builder, new = graph.builder, {}
+    builder, new = graph.builder, dict[Node, Node]()
     for node in graph.nodes:
         builder.like = node
         box, needs = plans[node]

@@ -50,7 +50,7 @@ def _is_step(node: Node) -> bool:
 
 
 def _chains(node: Node) -> list[tuple[Node, list[Node]]]:
-    """Each node that alone decides this one through a transcendental function, furthest first, and the steps between."""
+    """Each node that alone decides this one through a curve, furthest first, and the steps between."""
     steps, frontier, found = {node}, {x for x in node.inputs if x.scalar is None}, []
     while len(steps) <= _MAX_CHAIN:
         curved = any(step.op in host.TRANSCENDENTAL or step.kernel for step in steps)

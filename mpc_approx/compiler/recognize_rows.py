@@ -64,7 +64,11 @@ def _lines_up(statistic: Node, x: Node, axes: Axes) -> bool:
 
 def _centred(node: Node, axes: Axes) -> Node | None:
     """The x of x − mean(x)."""
-    if node.op == "sub" and _mean(node.inputs[1]) == (node.inputs[0], axes) and _lines_up(*node.inputs[::-1], axes):
+    if (
+        node.op == "sub"
+        and _mean(node.inputs[1]) == (node.inputs[0], axes)
+        and _lines_up(node.inputs[1], node.inputs[0], axes)
+    ):
         return node.inputs[0]
     return None
 

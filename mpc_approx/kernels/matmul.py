@@ -75,7 +75,7 @@ class Matmul(Kernel):
             product = stacked_matmul(left, right.transposed)
         else:
             left, right = left.reshape(*left.shape[1:]), right.reshape(*right.shape[1:])
-            # SPU is fast only on a large operand that it reads as stored: first if its last axis is summed, else second.
+            # SPU is fast only if it reads a large operand as stored: first if its last axis is summed, else second.
             b_is_larger = math.prod(b.shape) > math.prod(a.shape)
             larger, summed = (b, b_sum) if b_is_larger else (a, a_sum)
             swap = b_is_larger == (len(larger.shape) - 1 in summed)

@@ -20,7 +20,7 @@ def read(source: str, model: Any, shapes: Any) -> Any:
     if paths:
         from transformers.modeling_flax_pytorch_utils import convert_pytorch_state_dict_to_flax
 
-        tensors = {}
+        tensors: dict[str, np.ndarray] = {}
         for path in paths:
             with safe_open(path, "numpy") as file:
                 tensors.update((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118

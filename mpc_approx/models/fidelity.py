@@ -68,7 +68,7 @@ def true_rotary(config: Any, module: Any, positions: int) -> Iterator[None]:
 
 
 def _untied_embedding(config: Any, shapes: Any) -> tuple[str, ...] | None:
-    """The embedding that the checkpoint ties to the output layer, if the Flax class gives that layer its own weights."""
+    """The embedding that the checkpoint ties to the output layer, if the Flax class does not tie them."""
     flat = traverse_util.flatten_dict(shapes)
     if not config.tie_word_embeddings or _HEAD not in flat:
         return None

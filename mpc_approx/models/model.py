@@ -71,10 +71,11 @@ class Model:
         self.config, self.name, self.dtype, self._weights_from = config, name, dtype, weights_from
         with _explained(name):
             classes = [getattr(transformers, f"Flax{each}", None) for each in config.architectures or ()]
-        self._class = next(filter(None, classes), None)
+        self._class: Any = next(filter(None, classes), None)
         if self._class is None:
             raise UsageError(
-                f"transformers has no Flax version of {config.architectures or config.model_type}. Choose a model that has one."
+                f"transformers has no Flax version of {config.architectures or config.model_type}. "
+                "Choose a model that has one."
             )
         fidelity.require_faithful(config, self._class)
 
@@ -153,7 +154,8 @@ class Model:
             raise UsageError("The prompt is empty. Give some text.")
         if len(text) > 100 * self.max_length:
             raise UsageError(
-                f"The prompt is too long: {len(text):,} characters, and the model takes {self.max_length} tokens. Shorten it."
+                f"The prompt is too long: {len(text):,} characters, "
+                f"and the model takes {self.max_length} tokens. Shorten it."
             )
         if any(0xD800 <= ord(character) < 0xE000 for character in text):
             raise UsageError("The prompt is not valid UTF-8. Check your terminal's encoding.")

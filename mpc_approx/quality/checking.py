@@ -219,8 +219,9 @@ def _layers(stages: Stages, exact: dict[str, Any], emulated: dict[str, Any]) -> 
         if name not in exact or name not in emulated or exact[name].shape != emulated[name].shape:
             return None
         a, b = np.asarray(exact[name], np.float64), np.asarray(emulated[name])
-        return float(np.linalg.norm(a - b) / max(np.linalg.norm(a), 1e-30))
+        return float(np.linalg.norm(a - b) / (np.linalg.norm(a) + 1e-30))
 
     return [
-        Layer(name, error(name), *found, math.log2(found[2] / found[1]), sent[name]) for name, found in tightest.items()
-    ]  # type: ignore[call-arg]
+        Layer(name, error(name), kind, largest, limit, math.log2(limit / largest), sent[name])
+        for name, (kind, largest, limit) in tightest.items()
+    ]

@@ -65,7 +65,10 @@ def missed_patches(traced: Graph) -> Iterator[Fault]:
     for name, node in first.items():
         for module in (jax.nn, flax.linen) if name in hijack.STOCK else ():
             if getattr(module, name, hijack.STOCK[name]) is not hijack.STOCK[name]:
-                what = f"{module.__name__}.{name} has been replaced, but the patch never fired here: the model holds the original function."
+                what = (
+                    f"{module.__name__}.{name} has been replaced, "
+                    "but the patch never fired here: the model holds the original function."
+                )
                 yield Fault("patch-never-fired", node.path, name, None, what, f"{_USE_OURS}; it reaches aliases.")
 
 
@@ -83,8 +86,8 @@ def first_fault(
     guilty = next(
         (group for group in trials if len(groups) == 1 or is_wrong(emulator.run(arrays, everyone - set(group)))), None
     )
-    node = guilty[0] if guilty else max(emulator.steps, key=lambda node: emulator.steps[node].error, default=None)
-    return node and _explain(emulator, node, emulator.steps[node])
+    worst = guilty[0] if guilty else max(emulator.steps, key=lambda node: emulator.steps[node].error, default=None)
+    return _explain(emulator, worst, emulator.steps[worst]) if worst else None
 
 
 def _explain(emulator: Emulator, node: Node, step: Step) -> Fault:
@@ -99,18 +102,30 @@ def _explain(emulator: Emulator, node: Node, step: Step) -> Fault:
         return Fault(cause, node.path or scopes.layer_of(""), operation, value, what, remedy)
 
     if format.fraction_bits < MAX_SHIFT:
-        what = f"Too few fraction bits: {format.fraction_bits} in FM{format.ring_bits} resolve only {format.ulp:.2g}, so this {outcome}."
+        what = (
+            "Too few fraction bits: "
+            f"{format.fraction_bits} in FM{format.ring_bits} resolve only {format.ulp:.2g}, so this {outcome}."
+        )
         return fault("too-few-fraction-bits", step.expected, what, "Use a 64-bit ring with 18 fraction bits (FM64).")
     if node.op in ("exp", "expm1", "logistic") and abs(step.operand) > 2**squarings:
-        what = f"Stock exp is (1 + x/{2**squarings})^{2**squarings}, which explodes below {-2 * 2**squarings}. At {step.operand:.4g} it {outcome}."
+        what = (
+            f"Stock exp is (1 + x/{2**squarings})^{2**squarings}, "
+            f"which explodes below {-2 * 2**squarings}. At {step.operand:.4g} it {outcome}."
+        )
         masks = " Masked scores must be zeroed before the softmax sums them." if node.kind == "softmax" else ""
         return fault("exp-explodes", step.operand, what + masks, f"{_USE_OURS}; it clips first.")
     if node.op in ("rsqrt", "sqrt") and step.largest >= step.limit:
-        what = f"Stock rsqrt holds below {step.limit:.0f}, and the variance or other input is {step.largest:.4g}. It {outcome}."
+        what = (
+            f"Stock rsqrt holds below {step.limit:.0f}, "
+            f"and the variance or other input is {step.largest:.4g}. It {outcome}."
+        )
         return fault("rsqrt-range", step.largest, what, f"{_USE_OURS}; its normalisation has a wider range.")
     if step.largest >= step.limit:
         what = "A row's sum of squares" if isinstance(node.kernel, Normalize) else "A product"
-        what += f" reaches {step.largest:.4g}, beyond the limit of 2^{math.log2(step.limit):.0f}, and overflows. It {outcome}."
+        what += (
+            f" reaches {step.largest:.4g}, "
+            f"beyond the limit of 2^{math.log2(step.limit):.0f}, and overflows. It {outcome}."
+        )
         return fault(
             "product-overflow",
             step.largest,
@@ -121,7 +136,10 @@ def _explain(emulator: Emulator, node: Node, step: Step) -> Fault:
         what = f"Stock division holds for divisors up to {1 / format.ulp:.0f}. For {step.operand:.4g} it {outcome}."
         return fault("divisor-range", step.operand, what, wider)
     if abs(factor := scaled(node)[1]) < 2**8 * format.ulp:
-        what = f"A mean over {1 / factor:,.0f} values, or a division by that, multiplies by 1/n rounded to {format.fraction_bits} bits. It {outcome}."
+        what = (
+            f"A mean over {1 / factor:,.0f} values, or a division by that, "
+            f"multiplies by 1/n rounded to {format.fraction_bits} bits. It {outcome}."
+        )
         return fault("mean-rounding", 1 / factor, what, f"{_USE_OURS}; it divides in two exact steps.")
     if node.op in ("add", "sub") and abs(step.expected) > format.limit(1):
         what = (

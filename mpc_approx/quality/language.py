@@ -40,7 +40,7 @@ def check_model(
     ring_bits: int = 64,
     fraction_bits: int = 0,
 ) -> Check:
-    """With `text`, compares logits on it. Otherwise continues the prompts, and compares logits along the exact texts."""
+    """With `text`, compares logits on it. Otherwise continues the prompts, and compares along the exact texts."""
     recipe = as_recipe(policy, Format(ring_bits, fraction_bits))
     if text is not None and prompts:
         raise UsageError("Give prompts or a text, not both.")
@@ -70,7 +70,8 @@ def check_model(
         inputs.append(written)
     if model.reads_text and inputs[0].size * model.config.vocab_size > MAX_LOGITS:
         raise UsageError(
-            f"A check takes up to {MAX_LOGITS // model.config.vocab_size} tokens for this model. Use fewer or shorter texts."
+            f"A check takes up to {MAX_LOGITS // model.config.vocab_size} tokens for this model. "
+            "Use fewer or shorter texts."
         )
     causal = model.generates and not model.config.is_encoder_decoder
     inputs = inputs[:1] if causal else inputs  # Padding on the right never reaches a causal model's earlier tokens.
@@ -91,7 +92,7 @@ def check_model(
         if not continues:
             return result
         logits = runs["exact"](inputs)[0]
-        written = {
+        continued = {
             name: inputs[-1] if name == "exact" else _continue(run, inputs, starts, tokens)
             for name, run in runs.items()
         }
@@ -105,11 +106,14 @@ def check_model(
             logits[row, start - 1 :],
         )
         for row, (prompt, start) in enumerate(zip(prompts, starts, strict=True))
-        for name, ids in written.items()
+        for name, ids in continued.items()
     ]
     faults = list(result.faults)
     for wrong in [each for each in texts if each.stage == list(runs)[-1] and each.verdict == "fault"][: not faults]:
-        what = f"New token {wrong.first_difference} differs from the exact one by a margin of {wrong.margin:.2f}, which is no near-tie."
+        what = (
+            f"New token {wrong.first_difference} differs from the exact one by a margin of {wrong.margin:.2f}, "
+            "which is no near-tie."
+        )
         faults.append(Fault("approximation", "", "", wrong.margin, what, 'Choose the preset "precise".'))
     return dataclasses.replace(result, ok=not faults, faults=faults, texts=texts)
 

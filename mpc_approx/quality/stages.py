@@ -21,7 +21,7 @@ from mpc_approx.ledger import Ledger
 from mpc_approx.quality.emulator import Emulator
 from mpc_approx.quality.faults import missed_patches
 from mpc_approx.recipes import Recipe
-from mpc_approx.runtime.session import Session
+from mpc_approx.runtime.session import Compiled, Session
 
 Run = Callable[[Sequence[Any]], list[np.ndarray]]
 Watch = Callable[[Node, list[Any], Any], None]  # Sees each node, its operands and its result.
@@ -64,7 +64,7 @@ class Stages:
         return _evaluate_exactly(self.traced, self.operands(inputs, self.weights), watch=watch)
 
     def half(self, dtype: str, blocks: Sequence[str]) -> Run:
-        """Exact functions, with every result in the chosen modules rounded to `dtype`. Flax's norms keep float32 inside."""
+        """Exact functions, with results in the chosen modules rounded to `dtype`. Norms keep float32 inside."""
 
         def chosen(node: Node) -> bool:
             return any(fnmatchcase(node.path, glob) or fnmatchcase(node.path, glob + "/*") for glob in blocks)
@@ -105,7 +105,7 @@ class Stages:
         memory.require(memory.needed(sum(x.size for x in self.shared), self.graph, self.recipe.engine, 3))
         nodes = self.traced.inputs[len(self.weights) :]
         with Session(engine=self.recipe.engine) as session:
-            shared, programs = session.share(list(self.shared), "owner"), []
+            shared, programs = session.share(list(self.shared), "owner"), list[Compiled]()
 
             def run(inputs: Sequence[Any]) -> list[np.ndarray]:
                 given = [

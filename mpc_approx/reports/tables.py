@@ -74,7 +74,10 @@ def of_check(check: Check) -> list[Table]:
     faults = [
         Table(
             f"Fault: {fault.cause}",
-            note=f"In {fault.layer or 'the model'}, at {fault.operation or 'its output'}. {fault.explanation}\nRemedy: {fault.remedy}",
+            note=(
+                f"In {fault.layer or 'the model'}, at {fault.operation or 'its output'}. "
+                f"{fault.explanation}\nRemedy: {fault.remedy}"
+            ),
         )
         for fault in check.faults
     ]
@@ -121,8 +124,10 @@ def of_profile(profile: Profile) -> list[Table]:
         for side in sides
     ]
     note = (
-        "Bytes are those that all three parties send, together. Messages are those of the busiest party. Seconds and memory "
-        "are for three parties on one machine. LAN (5 Gbit/s, 0.4 ms), WAN (400 Mbit/s, 40 ms) and memory are always estimates."
+        "Bytes are those that all three parties send, together. "
+        "Messages are those of the busiest party. Seconds and memory "
+        "are for three parties on one machine. LAN (5 Gbit/s, 0.4 ms), "
+        "WAN (400 Mbit/s, 40 ms) and memory are always estimates."
     )
     title = "Totals, measured on SPU" if profile.measured else "Totals, estimated from shapes"
     return [

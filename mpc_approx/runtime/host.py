@@ -41,7 +41,7 @@ class Host:
         self._staged: dict[str, np.ndarray] = {}
         self._programs: dict[str, bytes] = {}
         self._pool = concurrent.futures.ThreadPoolExecutor(3)
-        self._sharing, self._reserving = threading.Event(), self._pool.submit(int)
+        self._sharing, self._reserving = threading.Event(), self._pool.submit(lambda: None)
 
     def start(self, engine: Engine, cluster: Cluster | None, role: str, key: str) -> None:
         options = libspu.logging.LogOptions()
@@ -49,7 +49,7 @@ class Host:
         libspu.logging.setup_logging(options)
         self._log = open(options.system_log_path, errors="replace")  # noqa: SIM115
         self._engine, self._io = engine, spu.Io(engine.parties, engine.runtime_config())
-        self._link = cluster and links.between_hosts(cluster, role, key, self._scratch, self._fail)
+        self._link: Any = cluster and links.between_hosts(cluster, role, key, self._scratch, self._fail)
         if cluster:
             self._heartbeat = links.Heartbeat(self._link, cluster.silence_seconds, self._fail)
         ranks = [self._link.rank] if self._link else range(engine.parties)

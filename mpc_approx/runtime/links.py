@@ -33,8 +33,8 @@ def between_hosts(cluster: Cluster, role: str, key: str, scratch: Path, fail: Ca
     except OSError as error:
         remedy = "Free the port, or give this party another address of this host in the cluster file."
         raise UsageError(
-            f"The {role} cannot listen on {own.address}: {error.strerror.split(' (')[0]}. {remedy}"
-        ) from None  # type: ignore[union-attr]
+            f"The {role} cannot listen on {own.address}: {str(error.strerror).split(' (')[0]}. {remedy}"
+        ) from None
 
     description = libspu.link.Desc()
     for name, party in zip(ROLES, cluster.parties, strict=True):
@@ -58,7 +58,10 @@ def between_hosts(cluster: Cluster, role: str, key: str, scratch: Path, fail: Ca
 
     addresses = " and ".join(f"the {other} ({getattr(cluster, other).address})" for other in others)
     hint = ", and that each uses the certificate listed for it" if cluster.uses_tls else ""
-    message = f"Could not connect to both {addresses} within {cluster.connect_seconds:g} s. Check that both are running{hint}."
+    message = (
+        f"Could not connect to both {addresses} within {cluster.connect_seconds:g} s. "
+        f"Check that both are running{hint}."
+    )
     deadline = threading.Timer(cluster.connect_seconds, fail, [message])
     deadline.start()
     try:
@@ -111,5 +114,6 @@ class Heartbeat:
             lost = [ROLES[peer] for peer, when in self._heard.items() if time.monotonic() - when > silence_seconds]
             if lost:
                 fail(
-                    f"The {' and the '.join(lost)} stopped or cannot be reached: silent for {silence_seconds:g} s. Start all three parties again."
+                    f"The {' and the '.join(lost)} stopped or cannot be reached: "
+                    f"silent for {silence_seconds:g} s. Start all three parties again."
                 )

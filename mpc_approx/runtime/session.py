@@ -90,7 +90,10 @@ class Session:
         self._connection, theirs = multiprocessing.Pipe()
         scratch = tempfile.mkdtemp(prefix="mpc-approx-")
         # The child finds the same packages as we do, and none in the working folder that we would not.
-        start = f"import runpy, sys; sys.path[:] = {sys.path!r}; runpy.run_module('mpc_approx.runtime.host', run_name='__main__')"
+        start = (
+            f"import runpy, sys; sys.path[:] = {sys.path!r}; "
+            "runpy.run_module('mpc_approx.runtime.host', run_name='__main__')"
+        )
         self.process = subprocess.Popen(
             [sys.executable, "-c", start, str(theirs.fileno()), scratch],
             env=tuned_environment(len(self.roles)),
