@@ -47,6 +47,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
     parser.add_argument("--rows", type=int, default=8)
+    parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--spu", action="store_true")
     parser.add_argument(
         "--recipes", nargs="+", default=["fast", "default", "precise", "calibrated", "best", "puma", "dtypes"]
@@ -57,10 +58,12 @@ def main():
     print("|---|---|--:|--:|--:|--:|--:|")
     for name in arguments.recipes:
         if name == "dtypes":
-            precisions(model, model.encode_rows(text, 128, arguments.rows), arguments.spu)
+            precisions(model, model.encode_rows(text, arguments.length, arguments.rows), arguments.spu)
             continue
         policy = calibrate_model(model, text[-50_000:]).policy if name == "calibrated" else name
-        result = check_model(model, text=text, rows=arguments.rows, policy=policy, half=(), spu=arguments.spu)
+        result = check_model(
+            model, text=text, length=arguments.length, rows=arguments.rows, policy=policy, half=(), spu=arguments.spu
+        )
         megabytes = f"{profile_model(model, 128, policy=policy).patched.total.bytes / 1e6:,.0f}"
         for stage, metrics in list(result.stages.items())[1:]:
             row(name, stage, metrics, megabytes)

@@ -101,14 +101,14 @@ class Piecewise(Kernel):
             meter.store(self.circuit(meter.load(np.zeros(1))), np.float32)
         return meter.cost
 
-    def __call__(self, x: Array) -> Array:  # type: ignore[override]
+    def __call__(self, x: Array) -> Array:
         return super().__call__(as_floating(x))
 
-    def exact(self, x: Array) -> Array:  # type: ignore[override]
+    def exact(self, x: Array) -> Array:
         reals = Reals(jnp.promote_types(x.dtype, np.float32))
         return reals.store(self.circuit(reals.load(x)), x.dtype)
 
-    def circuit(self, x: Fixed) -> Fixed:  # type: ignore[override]
+    def circuit(self, x: Fixed) -> Fixed:
         if self.symmetry == "none":
             return self._between_tails(x)
         assert self.left is not None and self.right is not None

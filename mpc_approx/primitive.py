@@ -13,7 +13,7 @@ import numpy as np
 from jax.interpreters import ad, batching, mlir, xla
 
 from mpc_approx.cost import Cost
-from mpc_approx.fixed_point import Arithmetic, Array, Fixed, Meter, Reals, Ring
+from mpc_approx.fixed_point import Arithmetic, Array, Meter, Reals, Ring
 
 
 class Kernel:
@@ -34,7 +34,8 @@ class Kernel:
         """The function that the circuit stands for, in stock JAX."""
         raise NotImplementedError
 
-    def circuit(self, *operands: Fixed) -> Any:
+    def circuit(self, *operands: Any, **_: Any) -> Any:
+        """The same on `Fixed` operands."""
         raise NotImplementedError
 
     def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Any) -> Any:

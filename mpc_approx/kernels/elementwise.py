@@ -34,10 +34,10 @@ class Activation(Replacement):
             return self.choice
         return catalogue.activation(self.function, self.choice or "default")
 
-    def exact(self, x: Array) -> Array:  # type: ignore[override]
+    def exact(self, x: Array) -> Array:
         return FUNCTIONS[self.function](self._stretched(x))
 
-    def circuit(self, x: Fixed) -> Fixed:  # type: ignore[override]
+    def circuit(self, x: Fixed) -> Fixed:
         return self.fit.stretched(self.stretch).circuit(x)
 
     def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:
@@ -75,10 +75,10 @@ class Power(Replacement):
     def name(self) -> str:
         return self.function
 
-    def exact(self, x: Array) -> Array:  # type: ignore[override]
+    def exact(self, x: Array) -> Array:
         return lax.rsqrt(x) if self.function == "rsqrt" else 1 / x
 
-    def circuit(self, x: Fixed) -> Fixed:  # type: ignore[override]
+    def circuit(self, x: Fixed) -> Fixed:
         return power_by_bisection(x, self.function, self.low, self.high)
 
     def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:
@@ -96,10 +96,10 @@ class Divide(Kernel):
     def name(self) -> str:
         return "divide"
 
-    def exact(self, x: Array) -> Array:  # type: ignore[override]
+    def exact(self, x: Array) -> Array:
         return x / self.divisor
 
-    def circuit(self, x: Fixed) -> Fixed:  # type: ignore[override]
+    def circuit(self, x: Fixed) -> Fixed:
         first, second = reciprocal_factors(self.divisor)
         return x * first * second
 
@@ -115,10 +115,10 @@ class Multiply(Kernel):
     def name(self) -> str:
         return "multiply"
 
-    def exact(self, x: Array) -> Array:  # type: ignore[override]
+    def exact(self, x: Array) -> Array:
         return x * self.factor
 
-    def circuit(self, x: Fixed) -> Fixed:  # type: ignore[override]
+    def circuit(self, x: Fixed) -> Fixed:
         return x * self.factor
 
 
@@ -133,10 +133,10 @@ class Select(Kernel):
     def name(self) -> str:
         return "select"
 
-    def exact(self, which: Array, if_false: Array, if_true: Array) -> Array:  # type: ignore[override]
+    def exact(self, which: Array, if_false: Array, if_true: Array) -> Array:
         return lax.select_n(which, if_false, if_true)
 
-    def circuit(self, which: Fixed, if_false: Fixed, if_true: Fixed) -> Fixed:  # type: ignore[override]
+    def circuit(self, which: Fixed, if_false: Fixed, if_true: Fixed) -> Fixed:
         return if_false + which * (if_true - if_false)
 
 
@@ -152,10 +152,10 @@ class Cast(Kernel):
     def name(self) -> str:
         return "cast"
 
-    def exact(self, x: Array) -> Array:  # type: ignore[override]
+    def exact(self, x: Array) -> Array:
         return x.astype(self.dtype)
 
-    def circuit(self, x: Fixed) -> Fixed:  # type: ignore[override]
+    def circuit(self, x: Fixed) -> Fixed:
         return x
 
     def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:

@@ -56,10 +56,10 @@ class Embed(Replacement):
     def name(self) -> str:
         return "embed"
 
-    def exact(self, table: Array, ids: Array) -> Array:  # type: ignore[override]
+    def exact(self, table: Array, ids: Array) -> Array:
         return jnp.take(table, ids, axis=0, mode="clip")
 
-    def circuit(self, table: Fixed, ids: Fixed) -> Fixed:  # type: ignore[override]
+    def circuit(self, table: Fixed, ids: Fixed) -> Fixed:
         (rows, width), count = table.shape, math.prod(ids.shape)
 
         def by_blocks(blocks: int) -> Cost:
@@ -97,10 +97,10 @@ class OneHot(Replacement):
     def name(self) -> str:
         return "one_hot"
 
-    def exact(self, index: Array) -> Array:  # type: ignore[override]
+    def exact(self, index: Array) -> Array:
         return (index[..., None] == jnp.arange(self.size, dtype=index.dtype)).astype(self.dtype)
 
-    def circuit(self, index: Fixed) -> Fixed:  # type: ignore[override]
+    def circuit(self, index: Fixed) -> Fixed:
         return one_hot(index + 1, self.size + 2).slice(1, -1)
 
 
@@ -115,8 +115,8 @@ class TakeAlong(Replacement):
     def name(self) -> str:
         return "take_along_axis"
 
-    def exact(self, x: Array, indices: Array) -> Array:  # type: ignore[override]
+    def exact(self, x: Array, indices: Array) -> Array:
         return jnp.take_along_axis(x, jnp.maximum(indices, 0), axis=-1, mode="clip")
 
-    def circuit(self, x: Fixed, indices: Fixed) -> Fixed:  # type: ignore[override]
+    def circuit(self, x: Fixed, indices: Fixed) -> Fixed:
         return weighted_rows(x, one_hot(indices, x.shape[-1]).transposed)

@@ -64,10 +64,10 @@ class Matmul(Kernel):
     def name(self) -> str:
         return "matmul"
 
-    def exact(self, a: Array, b: Array) -> Array:  # type: ignore[override]
+    def exact(self, a: Array, b: Array) -> Array:
         return lax.dot_general(a, b, self.dimensions)
 
-    def circuit(self, a: Fixed, b: Fixed) -> Fixed:  # type: ignore[override]
+    def circuit(self, a: Fixed, b: Fixed) -> Fixed:
         (a_sum, b_sum), (a_stack, b_stack) = self.dimensions
         left, a_shape = _as_matrices(a, a_stack, a_sum)
         right, b_shape = _as_matrices(b, b_stack, b_sum)

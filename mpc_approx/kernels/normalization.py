@@ -41,7 +41,7 @@ class Normalize(Replacement):
     def largest_sum_of_squares(product_limit: float) -> float:
         return min(product_limit, 2.0**_TOP_OCTAVE) * _SHRINK**2
 
-    def exact(self, x: Array) -> Array:  # type: ignore[override]
+    def exact(self, x: Array) -> Array:
         wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         mean = wide.mean(-1, keepdims=True) if self.centre else 0
         # Flax's one-pass variance, so that a model left as it is costs and fails as it would without us.
@@ -51,7 +51,7 @@ class Normalize(Replacement):
         factor = lax.rsqrt(variance + self.epsilon)
         return (factor if self.factor_only else (wide - mean) * factor).astype(x.dtype)
 
-    def circuit(self, x: Fixed) -> Fixed:  # type: ignore[override]
+    def circuit(self, x: Fixed) -> Fixed:
         n = x.shape[-1]
         x, small = _centred(x) if self.centre else (x, (x * (1 / _SHRINK)).truncated)
         unit = n / _SHRINK**2  # `total` for a variance of 1.

@@ -30,10 +30,10 @@ class Argmax(Replacement):
     def name(self) -> str:
         return "argmax"
 
-    def exact(self, x: Array) -> Array:  # type: ignore[override]
+    def exact(self, x: Array) -> Array:
         return lax.argmax(x, x.ndim - 1, self.dtype)
 
-    def circuit(self, x: Fixed) -> Fixed:  # type: ignore[override]
+    def circuit(self, x: Fixed) -> Fixed:
         *outer, n = x.shape
         if n < _GROUP**2:
             return first_maximum(x)
@@ -52,10 +52,10 @@ class TopK(Replacement):
     def name(self) -> str:
         return "top_k"
 
-    def exact(self, x: Array) -> Any:  # type: ignore[override]
+    def exact(self, x: Array) -> Any:
         return lax.top_k(x, self.k)
 
-    def circuit(self, x: Fixed) -> list[Fixed]:  # type: ignore[override]
+    def circuit(self, x: Fixed) -> list[Fixed]:
         rows = x.relabelled(0).reshape(-1, x.shape[-1])
         # Below any entry, even a negative score plus a mask that SPU has saturated.
         floor = (x.constant(-np.inf) - 2**30).relabelled(0)

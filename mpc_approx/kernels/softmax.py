@@ -37,10 +37,10 @@ class Softmax(Replacement):
         return "softmax"
 
     @property
-    def mixed_axes(self) -> int:  # type: ignore[override]
+    def mixed_axes(self) -> int:
         return 2 if self.spans else 1
 
-    def exact(self, x: Array, where: Array = None) -> Array:  # type: ignore[override]
+    def exact(self, x: Array, where: Array = None) -> Array:
         exps = jnp.exp(self._shifted(x, where))
         return _hide(exps / exps.sum(-1, keepdims=True), where, 0)
 
@@ -49,7 +49,7 @@ class Softmax(Replacement):
         shifted = x - lax.stop_gradient(x.max(-1, keepdims=True))
         return shifted if self.scale == 1 else shifted * self.scale
 
-    def circuit(self, x: Fixed, where: Fixed | None = None) -> Fixed:  # type: ignore[override]
+    def circuit(self, x: Fixed, where: Fixed | None = None) -> Fixed:
         _, exps = self._exponentials(x, where)
         parts = truncate_together([*exps, *(block.sum(keepdims=True) for block in exps)])
         exps, totals = parts[: len(exps)], parts[len(exps) :]
@@ -91,11 +91,11 @@ class LogSoftmax(Softmax):
     def name(self) -> str:
         return "log_softmax"
 
-    def exact(self, x: Array, where: Array = None) -> Array:  # type: ignore[override]
+    def exact(self, x: Array, where: Array = None) -> Array:
         shifted = self._shifted(x, where)
         return _hide(shifted - jnp.log(jnp.exp(shifted).sum(-1, keepdims=True)), where, -jnp.inf)
 
-    def circuit(self, x: Fixed, where: Fixed | None = None) -> Fixed:  # type: ignore[override]
+    def circuit(self, x: Fixed, where: Fixed | None = None) -> Fixed:
         (top,), (exps,) = self._exponentials(x, where)
         y = x - top - _octaves(exps.sum(keepdims=True), x.shape[-1]).log()
         return y if where is None else where.gate(y) + (1 - where).gate(-np.inf)
