@@ -60,7 +60,7 @@ def layer_norm(_, x):
     ("function", "x", "cause", "value"),
     [
         (layer_norm, X * 1000, "rsqrt-range", (X * 1000).var(-1).max()),
-        (lambda _, x: x @ x.T, X * 3000, "product-overflow", (X * X).sum(-1).max() * 9e6),
+        (lambda _, x: x @ x.T, X * 30000, "product-overflow", (X * X).sum(-1).max() * 9e8),
         (lambda _, x: x.mean(), np.full(50_000, 3, np.float32), "mean-rounding", 50_000),
         (
             lambda _, x: jax.nn.softmax(X + x + x[:1]),

@@ -132,5 +132,5 @@ def test_the_docs_run(page, tmp_path, monkeypatch):
 
 
 def test_the_classification_example(capsys):
-    runpy.run_path(ROOT / "examples/classify_text.py")
+    runpy.run_path(str(ROOT / "examples/classify_text.py"))
     assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()] == ["POSITIVE", "NEGATIVE"]
