@@ -187,6 +187,13 @@ class Piecewise(Kernel):
         breaks = tuple(edge / factor for edge in self.breaks)
         return dataclasses.replace(self, breaks=breaks, pieces=pieces, left=left, right=right, gradient=None)
 
+    def with_unit_lead(self) -> Piecewise:
+        """A square-scheme fit with its lead moved into its gain, so that the lead does not magnify SPU's rounding."""
+        (piece,), ulp = self.pieces, self.format.ulp
+        gain = round(piece.gain * abs(piece.coefficients[-1]) ** (1 / self.degree) / ulp) * ulp
+        *lower, lead = (value * (piece.gain / gain) ** power for power, value in enumerate(piece.coefficients))
+        return dataclasses.replace(self, pieces=(Piece(piece.centre, gain, (*lower, math.copysign(1, lead))),))
+
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(_File("mpc-approx fit", 1, self)), indent=1) + "\n"
 

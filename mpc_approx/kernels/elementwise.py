@@ -59,7 +59,9 @@ class SoftCap(Activation):
 
     @property
     def fit(self) -> Piecewise:
-        return self.choice if isinstance(self.choice, Piecewise) else catalogue.activation("tanh", "precise")
+        if isinstance(self.choice, Piecewise):
+            return self.choice
+        return catalogue.activation("tanh", "precise").with_unit_lead()
 
 
 @dataclass(frozen=True)
