@@ -15,7 +15,7 @@ RANDOM = np.random.default_rng(0)
 
 def cases():
     """A name, the operands, the exact function, and the designs. Cost is per element of the last operand."""
-    x = np.linspace(-12, 12, 40_000, dtype=np.float32)
+    x = np.linspace(-12, 12, 50_000, dtype=np.float32)
     for name in "gelu", "silu", "sigmoid", "tanh", "softplus", "mish":
         yield name, [x], getattr(jax.nn, name), {"ours": getattr(activations, name), **peers.DESIGNS.get(name, {})}
     yield "gelu, erf form", [x], lambda x: jax.nn.gelu(x, False), {"ours": lambda x: activations.gelu(x, False)}
