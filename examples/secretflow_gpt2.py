@@ -28,6 +28,8 @@ def connect(party, port):
         cluster_config={"parties": addresses, "self_party": party},
         ray_mode=False,
         cross_silo_comm_backend="brpc_link",
+        # The default ends a party that waits long for another, as bob does while alice prepares her weights.
+        cross_silo_comm_options={"recv_timeout_ms": 1_800_000, "timeout_in_ms": 600_000},
         logging_level="warning",
     )
     nodes = [{"party": name, "address": f"127.0.0.1:{port + 3 + i}"} for i, name in enumerate(PARTIES)]
