@@ -24,8 +24,8 @@ from mpc_approx.piecewise import as_floating
 def layer_norm(x: Array, scale: Array = None, bias: Array = None, epsilon: float = 1e-5) -> Array:
     """(x − mean)/√(variance + epsilon)·scale + bias along the last axis.
 
-    Error 2e-3, relative above 1, for deviations from 0.03 up, while a row's squared deviations sum to under 2^38.
-    About 140 bytes at width 768.
+    Error 2e-3, relative above 1, for deviations from 0.03 to 10,000, while a row's squared deviations sum to under
+    2^38. About 140 bytes at width 768.
     """
     return _normalize(x, scale, bias, epsilon, centre=True)
 

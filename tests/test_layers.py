@@ -30,6 +30,13 @@ def test_norms_over_their_whole_range(spu, random, centre, width):
     assert width < 768 or spu.cost.bytes <= 160 * x.size
 
 
+@pytest.mark.parametrize("width", [2, 10, 127, 128])
+def test_short_rows_at_the_ends_of_the_range(spu, random, width):
+    x = normalized(random.normal(size=(200, width)), False) * np.repeat([0.03, 10_000], 100)[:, None]
+    exact = normalized(x := x.astype(np.float32), False)
+    assert (np.abs(spu(layers.rms_norm, x) - exact) / np.maximum(np.abs(exact), 1)).max() <= 2e-3
+
+
 def test_constant_rows_normalise_to_zero(spu):
     x = np.repeat(np.array([[0], [5.5], [-3000]], np.float32), 24, 1)
     np.testing.assert_allclose(spu(layers.layer_norm, x), 0, atol=2e-3)

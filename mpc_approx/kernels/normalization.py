@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from mpc_approx.fixed_point import Array, Fixed, concatenate, reciprocal_factors, truncate_together
@@ -16,11 +18,14 @@ from mpc_approx.kernels.octaves import Octaves
 from mpc_approx.primitive import Replacement
 
 # Squares are summed over x/_SHRINK, which lifts the default ring's limit on their sum from 2^26 to 2^38.
-# The rounding that this adds is lost in any deviation above 0.004.
-_SHRINK = 64
+_SHRINK_BITS = 6
+_SHRINK = 2**_SHRINK_BITS
 _TOP_OCTAVE = 26
 # Above this deviation, 1/deviation has too few digits. There x/_SHRINK is multiplied by _SHRINK/deviation instead.
 _LARGE_DEVIATION = 16
+# In shorter rows the rounding of x/_SHRINK does not average out, and one outlier can set the deviation. So they also
+# sum the squares of x itself, and shrink x a second time.
+_LONG_ROW = 128
 
 
 @dataclass(frozen=True)
@@ -56,17 +61,23 @@ class Normalize(Replacement):
         x, small = _centred(x) if self.centre else (x, (x * (1 / _SHRINK)).truncated)
         unit = n / _SHRINK**2  # `total` for a variance of 1.
         total = weighted_rows(small, small.column) + x.fine_constant(unit * self.epsilon)
+        versions, squares = [x, small], None
+        if n < _LONG_ROW:
+            versions.append((small * (1 / _SHRINK)).truncated)
+            squares = weighted_rows(x, x.column) + x.fine_constant(n * self.epsilon)
         low = max(math.floor(math.log2(unit * max(self.epsilon, 2.0**-20))), -_TOP_OCTAVE)
-        octaves = Octaves(total, min(low, -1), _TOP_OCTAVE)
-        edge = math.log2(unit * _LARGE_DEVIATION**2)
-        for_x = octaves.pick(lambda e: (unit * 2.0**-e) ** 0.5 * (e <= edge))
-        for_small = octaves.pick(lambda e: (unit * 2.0**-e) ** 0.5 * _SHRINK * (e > edge))
-        factors = (octaves.of_mantissa("rsqrt") * concatenate([for_x, for_small])).truncated
+        octaves = Octaves(total, min(low, -1), _TOP_OCTAVE, squares, 2 * _SHRINK_BITS)
+
+        # Each row has a factor for one version of x, and 0 for the others.
+        deviations, shrinks = np.sqrt(2.0**octaves.exponents / unit), _SHRINK ** np.arange(len(versions))
+        chosen = np.searchsorted(_LARGE_DEVIATION * shrinks[:-1], deviations)
+        scales = [octaves.one_hot.pick(shrink / deviations * (chosen == i)) for i, shrink in enumerate(shrinks)]
+        factors = (octaves.of_mantissa("rsqrt") * concatenate(scales)).truncated
         if self.factor_only:
-            return factors.slice(0, 1) + factors.slice(1) * (1 / _SHRINK)
+            return factors.pick(1 / shrinks).column
         if not x.arithmetic.oblivious:
-            return factors.slice(0, 1) * x + factors.slice(1) * small
-        return weighted_rows(factors, concatenate([x, small]).reshape(*x.shape[:-1], 2, n))
+            return functools.reduce(Fixed.__add__, (factors.slice(i, i + 1) * each for i, each in enumerate(versions)))
+        return weighted_rows(factors, concatenate(versions).reshape(*x.shape[:-1], len(versions), n))
 
     def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:
         if self.factor_only:

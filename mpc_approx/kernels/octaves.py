@@ -25,10 +25,10 @@ class Octaves:
     """Splits x in [2^low, 2^high] by comparing it with every power of two at once.
 
     That takes the fewest messages, and suits values of which there is one per row. Below the range, results are
-    finite but inaccurate.
+    finite but inaccurate. `magnified` is x·2^bits with more digits than x has, and is read only where it is below 1.
     """
 
-    def __init__(self, x: Fixed, low: int, high: int) -> None:
+    def __init__(self, x: Fixed, low: int, high: int, magnified: Fixed | None = None, bits: int = 0) -> None:
         self.exponents = e = np.arange(low + 1, high + 1)
         # Small bounds need the digits of an untruncated x, and large ones would not fit at its scale.
         small, large = 2.0 ** e[:-1][e[:-1] < 0], 2.0 ** e[:-1][e[:-1] >= 0]
@@ -36,8 +36,11 @@ class Octaves:
         differences += [x.truncated.column - large] if len(large) else []
         self.one_hot = intervals(concatenate(negative_together(differences))) if differences else x.classify(large)
 
+        floor = low if magnified is None else -bits
+        terms = [(x, self.pick(lambda e: 2.0**-e * (floor < e) * (e <= 0)))] if low < 0 else []
+        if magnified is not None:
+            terms.append((magnified, self.pick(lambda e: 2.0 ** (floor - e) * (e <= floor))))
         # A factor below 2^-MAX_SHIFT may not be encodable, so the largest values are scaled in two steps.
-        terms = [(x, self.pick(lambda e: 2.0**-e * (e <= 0)))] if low < 0 else []
         for start in range(0, high, MAX_SHIFT):
             x = (x.truncated * 2.0**-MAX_SHIFT if start else x).truncated
             terms.append((x, self.one_hot.pick(2.0 ** (start - e) * (start < e) * (e <= start + MAX_SHIFT))))
