@@ -23,7 +23,7 @@ def floors(config, length, tokens):
     rows = (layers - 1) * seen + tokens
     scores = config.n_head * ((layers - 1) * sum(range(seen + 1)) + sum(range(length, seen + 1)))
     return {
-        "gelu": rows * 4 * width * 432,
+        "gelu": rows * 4 * width * 408,
         "matmul": 52 * (rows * 10 * width + (seen - tokens) * 2 * width + scores) + 24 * tokens * config.vocab_size,
         "argmax": tokens * config.vocab_size * 164,
         "layer_norm": (2 * rows + seen) * width * 52,

@@ -261,6 +261,8 @@ class Arithmetic:
     xp: Any = jnp
     # Whether maxima and lookups must be spelt out as comparisons and products.
     oblivious = False
+    # Whether numbers are in fixed point, where adding a large one and taking it away again loses nothing.
+    rounds = False
 
     def load(self, array: Array, secret: bool = True) -> Fixed:
         return Fixed(self, array, int(jnp.issubdtype(array.dtype, jnp.floating)), secret)
@@ -318,6 +320,8 @@ class Reals(Arithmetic):
 class Emulation(Reals):
     """Doubles that round and wrap as SPU's ring does. With JAX it needs 64-bit mode."""
 
+    rounds = True
+
     def __init__(self, format: Format, xp: Any = jnp) -> None:
         super().__init__(np.float64, xp)
         self.format = format
@@ -347,7 +351,7 @@ class Emulation(Reals):
 class Meter(Reals):
     """Adds up what a kernel would cost on SPU."""
 
-    oblivious = True
+    oblivious = rounds = True
 
     def __init__(self, ring_bits: int = 64, xp: Any = jnp) -> None:
         super().__init__(np.float32, xp)
@@ -389,7 +393,7 @@ def _to_integer(x: Array) -> Array:
 class Ring(Arithmetic):
     """SPU's ring. A bitcast only relabels a ring element there, and products of integers are not truncated."""
 
-    oblivious = True
+    oblivious = rounds = True
 
     def unwrap(self, held: Array) -> Array:
         if jnp.issubdtype(held.dtype, jnp.floating):

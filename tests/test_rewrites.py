@@ -33,6 +33,7 @@ def scores(x):
 CASES = {
     "fold_norm_scales": (lambda p, x: layers.layer_norm(x, p["scale"], p["shift"]) @ p["w"], "bytes"),
     "fold_activation_gains": (lambda p, x: jax.nn.gelu(x @ p["w"] + p["b"]), "bytes"),
+    "bound_activations": (lambda p, x: jax.nn.gelu(x @ p["w"] + p["b"]), "bytes"),
     "prune": (lambda p, x: (jax.nn.gelu(x @ p["w"]) + x[..., :1]).transpose(1, 0, 2)[-1], "bytes"),
     "tame_masks": (lambda p, x: jax.nn.softmax(scores(x) + jnp.where(x[:, None, :, 0] > -1, 0, -1e4)), "bytes"),
     "skip_hidden_scores": (
@@ -70,6 +71,28 @@ def test_logits_for_an_argmax_are_not_truncated(spu):
     )
     np.testing.assert_array_equal(after, before)
     assert cost_before.bytes - cost_after.bytes == 28 * 4 * 16 * 12
+
+
+@pytest.mark.parametrize("approximate", [True, False])
+def test_gelu_after_a_product_keeps_its_bound(spu, approximate):
+    tails = np.geomspace(4, 2**25, 500)
+    x = np.concatenate([np.linspace(-4, 4, 20_000), tails, -tails]).astype(np.float32)[:, None]
+    exact, one = jax.nn.gelu(x, approximate), np.ones((1, 1), np.float32)
+
+    def function(w, x):
+        return jax.nn.gelu(x @ w, approximate)
+
+    shared, run = mpc_approx.prepare(function, one, x)
+    for call, weights, size in (run, shared, 408), (mpc_approx.approximate()(function), one, 436):
+        for y in spu(call, weights, x), call(weights, x):
+            assert np.abs(y - exact).max() <= 2.1e-3
+        assert spu.cost.bytes / x.size == pytest.approx(52 + size, abs=1)
+
+
+def test_gelu_after_a_mask_takes_any_input(spu):
+    mask = np.where(np.arange(12) % 2, 0, -1e12).astype(np.float32)
+    y = spu(mpc_approx.approximate()(lambda x, w: jax.nn.gelu(x @ w + mask)), X, WEIGHTS["w"])
+    np.testing.assert_allclose(y, jax.nn.gelu(X @ WEIGHTS["w"]) * (mask == 0), atol=2.1e-3)
 
 
 def test_weights_are_multiplied_as_they_are_stored(spu):

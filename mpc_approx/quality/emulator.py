@@ -128,7 +128,8 @@ class _Operation:
             return jnp.square(rows).sum(-1).max(), Normalize.largest_sum_of_squares(format.limit(2))
         if self.op in ("rsqrt", "sqrt"):
             return x.max(), 2.0 ** (format.fraction_bits - 1)
-        if isinstance(self.kernel, Matmul) or (self.op in _PRODUCTS and not self.whole):
+        is_product = isinstance(self.kernel, Matmul) or (self.op in _PRODUCTS and not self.whole)
+        if is_product or getattr(self.kernel, "bounded", False):
             return jnp.abs(y).max(), format.limit(2)
         return jnp.zeros(()), format.limit(1)
 
