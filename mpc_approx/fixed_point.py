@@ -65,8 +65,8 @@ class Fixed:
 
     __array_ufunc__ = None  # NumPy operands on the left defer to our operators.
 
-    def __init__(self, arithmetic: Arithmetic, held: Array, degree: int, secret: bool) -> None:
-        self.arithmetic, self.held, self.degree, self.secret = arithmetic, held, degree, secret
+    def __init__(self, arithmetic: Arithmetic, held: Array, degree: int, secret: bool, moved: bool = False) -> None:
+        self.arithmetic, self.held, self.degree, self.secret, self.moved = arithmetic, held, degree, secret, moved
         self.shape: tuple[int, ...] = held.shape
 
     @functools.cached_property
@@ -75,12 +75,17 @@ class Fixed:
         return self.arithmetic.unwrap(self.held)
 
     @functools.cached_property
+    def operand(self) -> Array:
+        """`data`, for an elementwise step."""
+        return self.arithmetic.settle(self.data) if self.moved else self.data
+
+    @functools.cached_property
     def truncated(self) -> Fixed:
         """The same value at degree 0 or 1."""
         if self.degree < 2:
             return self
         self.arithmetic.charge("truncate", self)
-        return Fixed(self.arithmetic, self.arithmetic.truncate(self.data), 1, self.secret)
+        return Fixed(self.arithmetic, self.arithmetic.truncate(self.operand), 1, self.secret)
 
     def constant(self, value: Any) -> Fixed:
         """A public constant. Whole numbers get degree 0, so that multiplying by them is free."""
@@ -95,21 +100,21 @@ class Fixed:
         return self.constant(np.multiply(value, 2.0**MAX_SHIFT)).at_degree(1) * 2.0**-MAX_SHIFT
 
     def at_degree(self, degree: int) -> Fixed:
-        data = self.data
-        for _ in range(degree - self.degree):
-            data = self.arithmetic.raise_degree(data)
-        return Fixed(self.arithmetic, data, max(degree, self.degree), self.secret)
+        if degree <= self.degree:
+            return self
+        raised = Fixed(self.arithmetic, self.arithmetic.raise_degree(self.operand), self.degree + 1, self.secret)
+        return raised.at_degree(degree)
 
     def __add__(self, other: Any) -> Fixed:
         if np.isscalar(other) and other == 0:
             return self
         other = self.constant(other)
         degree = max(self.degree, other.degree)
-        total = self.at_degree(degree).data + other.at_degree(degree).data
+        total = self.at_degree(degree).operand + other.at_degree(degree).operand
         return Fixed(self.arithmetic, total, degree, self.secret or other.secret)
 
     def __neg__(self) -> Fixed:
-        return Fixed(self.arithmetic, -self.data, self.degree, self.secret)
+        return Fixed(self.arithmetic, -self.operand, self.degree, self.secret)
 
     def __sub__(self, other: Any) -> Fixed:
         return self + -other
@@ -131,7 +136,7 @@ class Fixed:
 
     def _product(self, other: Fixed, multiply: Callable[[Array, Array], Array], stack: int = 1) -> Fixed:
         a, b = (self.truncated, other.truncated) if self.degree + other.degree > 2 else (self, other)
-        product = Fixed(self.arithmetic, multiply(a.data, b.data), a.degree + b.degree, a.secret or b.secret)
+        product = Fixed(self.arithmetic, multiply(a.operand, b.operand), a.degree + b.degree, a.secret or b.secret)
         if a.secret and b.secret:
             self.arithmetic.charge("multiply", product, stack)
         return product
@@ -170,28 +175,28 @@ class Fixed:
             self.arithmetic, self.data.sum(-1, keepdims=keepdims, dtype=self.data.dtype), self.degree, self.secret
         )
 
-    def map(self, rearrange: Callable[[Array], Array]) -> Fixed:
+    def map(self, rearrange: Callable[[Array], Array], moves: bool = True) -> Fixed:
         """Applies a function that only moves, adds or zeroes elements, which is free."""
         held = self.__dict__.get("data", self.held)
-        return Fixed(self.arithmetic, rearrange(held), self.degree, self.secret)
+        return Fixed(self.arithmetic, rearrange(held), self.degree, self.secret, moves)
 
     def reshape(self, *shape: int) -> Fixed:
-        return self.map(lambda a: a.reshape(shape))
+        return self.map(lambda a: a.reshape(shape)) if shape != self.shape else self
 
     def broadcast_to(self, shape: Sequence[int]) -> Fixed:
-        return self.map(lambda a: self.arithmetic.xp.broadcast_to(a, shape))
+        return self.map(lambda a: self.arithmetic.xp.broadcast_to(a, shape), moves=False)
 
     def slice(self, start: int, stop: int | None = None, step: int = 1, axis: int = -1) -> Fixed:
-        return self.map(lambda a: self.arithmetic.slice(a, start, stop, step, axis))
+        return self.map(lambda a: self.arithmetic.slice(a, start, stop, step, axis), moves=False)
 
     def relabelled(self, degree: int) -> Fixed:
         """The same ring elements read at another degree, which keeps their order and sign but not their values."""
-        return Fixed(self.arithmetic, self.data, degree, self.secret)
+        return Fixed(self.arithmetic, self.data, degree, self.secret, self.moved)
 
     def padded(self, before: int, after: int, axis: int = -1) -> Fixed:
         widths = [(0, 0, 0)] * len(self.shape)
         widths[axis] = (before, after, 0)
-        return self.map(lambda a: lax.pad(a, np.zeros((), a.dtype), widths)) if before or after else self
+        return self.map(lambda a: lax.pad(a, np.zeros((), a.dtype), widths), moves=False) if before or after else self
 
     def classify(self, bounds: np.ndarray) -> Fixed:
         """A new last axis, one-hot for the interval between rising bounds that each value falls in."""
@@ -275,6 +280,10 @@ class Arithmetic:
 
     def encode(self, value: np.ndarray, degree: int) -> Array:
         return self.unwrap(value)
+
+    def settle(self, data: Array) -> Array:
+        """Marks the end of a run of reshapes and transposes."""
+        return data
 
     def raise_degree(self, data: Array) -> Array:
         return data
@@ -415,6 +424,10 @@ class Ring(Arithmetic):
 
     def encode(self, value: np.ndarray, degree: int) -> Array:
         return self.unwrap(value) if degree else _opaque(jnp.asarray(value, np.int32))
+
+    def settle(self, data: Array) -> Array:
+        # XLA would push each reshape down the elementwise steps after it, with all its passes run for every step.
+        return _opaque(data)
 
     def raise_degree(self, data: Array) -> Array:
         return data * self.unwrap(np.ones(()))
