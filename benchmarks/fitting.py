@@ -21,6 +21,8 @@ from benchmarks import peers, stock
 from mpc_approx.functions import FUNCTIONS
 
 TOLERANCE = 1e-3
+# Where a degree cannot work, NFGen takes minutes to reach its own limit. So many pieces are never its cheapest.
+nfgen.MAX_BREAKS = 200
 TARGETS = {
     **{name: (FUNCTIONS[name], (-12, 12)) for name in ("gelu", "silu", "sigmoid", "tanh", "softplus", "mish", "erf")},
     "exp": (np.exp, (-12, 0)),
@@ -89,7 +91,7 @@ def main():
                 f"| {name} | {label} | {size:,.0f} | {error:.1e} | {ours[0]:,.0f} | {ours[1]:.1e} | {seconds:.1f} |",
                 flush=True,
             )
-    print(f"\nOur bytes over NFGen's, geometric mean: {stats.gmean(ratios):.2f}")
+    print(f"\nOur bytes over NFGen's, geometric mean: {stats.gmean(ratios):.3f}")
 
 
 if __name__ == "__main__":
