@@ -10,6 +10,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,7 +73,7 @@ class Decoder:
         mask, context = np.ones(ids.shape, np.int32) if mask is None else mask, None
         if self._encodes:
             hidden = self.model(weights, ids, mask, method="encode", return_dict=True)[0]
-            context = hidden, (mask if self.job.padded else None)
+            context = hidden, (mask if self.job.padded else None), dict[str, Any]()
             ids = np.full((self.job.batch, 1), self.model.config.decoder_start_token_id, np.int32)
             mask = np.ones_like(ids)
         # A cumulative sum, as a product: SPU has no cheap prefix sums.
@@ -113,10 +114,20 @@ class Decoder:
         options[prefix + "attention_mask"] = mask
         if self._encodes:
             options |= {"method": "decode", "encoder_outputs": context[:1], "encoder_attention_mask": context[1]}
-        output = self.model(weights, ids, **options)
+        with nn.intercept_methods(functools.partial(self._project_once, context)):
+            output = self.model(weights, ids, **options)
         return output.logits[:, -1].astype(np.float32), [
             x for x in jax.tree.leaves(cache and output.past_key_values) if x.ndim
         ]
+
+    def _project_once(self, context: Any, call: Any, args: Any, kwargs: Any, site: Any) -> Any:
+        """Keeps cross-attention's keys and values in the context. Flax models would compute them again at each step."""
+        if not (context and isinstance(site.module, nn.Dense) and args and args[0] is context[0]):
+            return call(*args, **kwargs)
+        kept, path = context[2], "/".join(site.module.path)
+        if path not in kept:
+            kept[path] = call(*args, **kwargs)
+        return kept[path].astype(self.model.dtype)
 
     def _cache(self, past: list[Any] | None, slots: int) -> Any:
         """The cache as transformers wants it: empty, or `past` and one free slot."""

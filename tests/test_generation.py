@@ -59,6 +59,19 @@ def test_the_cache_and_padding_suit_other_architectures(tmp_path, architecture):
     assert not first.remaining
 
 
+def test_the_encoders_output_is_projected_once(tmp_path):
+    model = mpc_approx.load(models_for_tests.save(tmp_path, "T5ForConditionalGeneration"), dtype="float16")
+    decoder, ids = Decoder(model, Job(1, 37, 3)), np.ones((1, 37), np.int32)
+    first = mpc_approx.prepare(decoder.first, model.shapes, ids, None, None)
+    step = mpc_approx.prepare(decoder.step, model.shapes, first.result, decoder.place(ids[0, :1], 1), None, public=[1])
+
+    def projections(prepared):
+        return sum(node.kind == "matmul" and node.size == 37 * 32 for node in prepared.plan.graph.nodes)
+
+    assert projections(first) >= 4
+    assert projections(step) == 0
+
+
 def test_reuse_streaming_and_the_end_of_a_text(tiny_gpt2, spu, monkeypatch):
     model = mpc_approx.load(tiny_gpt2)
     exact, _ = models_for_tests.exact_greedy(model, "w1 w2", 4)
