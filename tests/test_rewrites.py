@@ -9,14 +9,18 @@ import jax.numpy as jnp
 import models_for_tests
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import mpc_approx
 from mpc_approx import Policy, UsageError, layers
 from mpc_approx.compiler import emit, hoist, pipeline
 from mpc_approx.compiler.prepare import trace_model
+from mpc_approx.fixed_point import Reals
+from mpc_approx.functions import FUNCTIONS
+from mpc_approx.kernels.fused import fuse
 from mpc_approx.ledger import Ledger
+from mpc_approx.piecewise import Line, Piece, Piecewise
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(4, 16, 8)).astype(np.float32)
@@ -33,7 +37,7 @@ def scores(x):
 CASES = {
     "fold_norm_scales": (lambda p, x: layers.layer_norm(x, p["scale"], p["shift"]) @ p["w"], "bytes"),
     "fold_activation_gains": (lambda p, x: jax.nn.gelu(x @ p["w"] + p["b"]), "bytes"),
-    "bound_activations": (lambda p, x: jax.nn.gelu(x @ p["w"] + p["b"]), "bytes"),
+    "fuse_activations": (lambda p, x: jax.nn.gelu(x @ p["w"] + p["b"]), "bytes"),
     "prune": (lambda p, x: (jax.nn.gelu(x @ p["w"]) + x[..., :1]).transpose(1, 0, 2)[-1], "bytes"),
     "tame_masks": (lambda p, x: jax.nn.softmax(scores(x) + jnp.where(x[:, None, :, 0] > -1, 0, -1e4)), "bytes"),
     "skip_hidden_scores": (
@@ -73,20 +77,33 @@ def test_logits_for_an_argmax_are_not_truncated(spu):
     assert cost_before.bytes - cost_after.bytes == 28 * 4 * 16 * 12
 
 
-@pytest.mark.parametrize("approximate", [True, False])
-def test_gelu_after_a_product_keeps_its_bound(spu, approximate):
+@pytest.mark.parametrize(
+    ("name", "error", "size"),
+    [("gelu", 2.1e-3, 408), ("gelu_erf", 2.1e-3, 408), ("silu", 1.1e-3, 512), ("softplus", 1e-3, 460)],
+)
+def test_activations_after_a_product_keep_their_bounds(spu, name, error, size):
     tails = np.geomspace(4, 2**25, 500)
-    x = np.concatenate([np.linspace(-4, 4, 20_000), tails, -tails]).astype(np.float32)[:, None]
-    exact, one = jax.nn.gelu(x, approximate), np.ones((1, 1), np.float32)
+    x = np.concatenate([np.linspace(-10, 10, 20_000), tails, -tails]).astype(np.float32)[:, None]
+    exact, one = FUNCTIONS[name](x.astype(np.float64)), np.ones((1, 1), np.float32)
 
     def function(w, x):
-        return jax.nn.gelu(x @ w, approximate)
+        return FUNCTIONS[name](x @ w)
 
     shared, run = mpc_approx.prepare(function, one, x)
-    for call, weights, size in (run, shared, 408), (mpc_approx.approximate()(function), one, 436):
+    for call, weights, scaling in (run, shared, 0), (mpc_approx.approximate()(function), one, 28):
         for y in spu(call, weights, x), call(weights, x):
-            assert np.abs(y - exact).max() <= 2.1e-3
-        assert spu.cost.bytes / x.size == pytest.approx(52 + size, abs=1)
+            assert np.abs(y - exact).max() <= error
+        assert spu.cost.bytes / x.size == pytest.approx(52 + size + scaling, abs=1)
+
+
+@given(st.integers(2, 6), st.integers(0, 999))
+def test_the_fused_circuit_is_the_same_function(half_degree, seed):
+    random = np.random.default_rng(seed)
+    piece = Piece(2, 0.25, (*random.normal(size=2 * half_degree), float(random.integers(1, 9))))
+    fit = Piecewise((0, 4), (piece,), Line(*random.normal(size=2)), Line(random.normal(), 5), "even", "square")
+    assume(fused := fuse(fit))
+    x = Reals(np.float64, np).load(np.linspace(-6, 6, 200))
+    np.testing.assert_allclose(fused.circuit(x).data, fit.circuit(x).data, atol=1e-8)
 
 
 def test_gelu_after_a_mask_takes_any_input(spu):

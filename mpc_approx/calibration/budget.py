@@ -15,7 +15,7 @@ import numpy as np
 
 from mpc_approx import fitting
 from mpc_approx.calibration.sensitivity import BINS, Sensitivity, as_rows, binned_form
-from mpc_approx.compiler import estimate, pipeline
+from mpc_approx.compiler import estimate, fuse, pipeline
 from mpc_approx.compiler.graph import Graph, Node
 from mpc_approx.compiler.prepare import trace_model
 from mpc_approx.errors import UsageError
@@ -136,16 +136,14 @@ def _options(path: str, kernel: Activation, form: np.ndarray, nodes: list[Node])
     default, total = kernel.fit, max(values.sum(), 1e-300)
     samples = BINS, np.sqrt(values.clip(0) / total)[:, None] * vectors.T
     target = Target(FUNCTIONS[kernel.function], -(2.0**25), 2.0**25, default.max_error, samples=samples)
-    fits = [
-        default,
-        *(fitting.search(dataclasses.replace(target, budget=default.max_error * factor)) for factor in _BUDGETS),
-    ]
-    elements = sum(node.size for node in nodes)
-    return [
-        _Option(fitting.sample_error(fit, target) * total, (fit.cost.bytes - default.cost.bytes) * elements, fit)
-        for fit in fits
-        if fit
-    ]
+    found = (fitting.search(dataclasses.replace(target, budget=default.max_error * factor)) for factor in _BUDGETS)
+    fits = [dataclasses.replace(fit, max_error=fit.max_error * fuse.ROUNDING_ROOM) for fit in (default, *found) if fit]
+
+    def sent(choice: Piecewise | str) -> float:
+        chosen = dataclasses.replace(kernel, choice=choice)
+        return sum(fuse.cheapest(chosen, *node.inputs).bill([node.aval], [True]).bytes for node in nodes)
+
+    return [_Option(fitting.sample_error(fit, target) * total, sent(fit) - sent("default"), fit) for fit in fits]
 
 
 def _spend(options: dict[Any, list[_Option]], allowance: float) -> dict[Any, _Option]:

@@ -13,10 +13,10 @@ import numpy as np
 from mpc_approx import hijack
 from mpc_approx.compiler import capture
 from mpc_approx.compiler.bits import convert_bits_safely
-from mpc_approx.compiler.bounds import bound_activations
 from mpc_approx.compiler.choose import choose, note_remaining
 from mpc_approx.compiler.constants import exact_constants
 from mpc_approx.compiler.fold_weights import fold_activation_gains, fold_norm_scales
+from mpc_approx.compiler.fuse import fuse_activations
 from mpc_approx.compiler.graph import SECRET, Builder, Graph, Node, in_order
 from mpc_approx.compiler.masks import skip_hidden_scores, tame_masks
 from mpc_approx.compiler.products import lay_out_products
@@ -33,7 +33,7 @@ Rewrite = Callable[[Graph], Graph]
 REWRITES: tuple[Rewrite, ...] = (
     fold_norm_scales,
     fold_activation_gains,
-    bound_activations,
+    fuse_activations,
     prune,
     tame_masks,
     skip_hidden_scores,

@@ -33,9 +33,7 @@ def _recognize(builder: Builder, node: Node) -> Node | None:
     if _is_pending(inner) and inner.kernel.name == "tanh" and abs(cap) >= _SMALLEST_CAP:
         return builder.times(builder.kernel(SoftCap(), *inner.inputs), cap)
     for root, chain in _chains(node):
-        name = _identify(root, chain)
-        # A function plus a small epsilon is not that function.
-        if name and not any(step.kernel and step.kernel.function == name for step in chain):
+        if name := _identify(root, chain):
             return builder.kernel(Activation(name), root)
     return builder.kernel(Activation(_PRIMITIVES[node.op]), *node.inputs) if node.op in _PRIMITIVES else None
 
@@ -76,7 +74,10 @@ def _identify(root: Node, chain: list[Node]) -> str | None:
     checked = np.isfinite(y) | (np.abs(_GRID) <= 16)  # A plain formula may overflow far out.
     with np.errstate(all="ignore"):
         errors = {name: np.max((np.abs(y - exact) - 1e-6 * np.abs(exact))[checked]) for name, exact in _known().items()}
-    return min((name for name in errors if errors[name] < _TOLERANCE), key=errors.__getitem__, default=None)
+    name = min((name for name in errors if errors[name] < _TOLERANCE), key=errors.__getitem__, default=None)
+    # A function plus a small epsilon is not that function.
+    inner = (values[step] for step in chain if step.kernel and (step.kernel.function, *step.inputs) == (name, root))
+    return name if all(np.array_equal(each, y) for each in inner) else None
 
 
 @functools.cache

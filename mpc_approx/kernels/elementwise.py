@@ -11,7 +11,7 @@ from jax import lax
 from mpc_approx import catalogue
 from mpc_approx.fixed_point import Array, Fixed, reciprocal_factors
 from mpc_approx.functions import FUNCTIONS
-from mpc_approx.kernels import quartic
+from mpc_approx.kernels.fused import fuse
 from mpc_approx.kernels.octaves import POWERS, power_by_bisection
 from mpc_approx.piecewise import Piecewise
 from mpc_approx.primitive import Kernel, Replacement
@@ -23,8 +23,8 @@ class Activation(Replacement):
 
     function: str
     stretch: float = 1.0
-    # Whether the input is within the range of a product, which allows a cheaper circuit.
-    bounded: bool = False
+    # Whether to take the cheaper circuit, which needs an input within the range of a product.
+    fused: bool = False
     mixed_axes = 0
 
     @property
@@ -42,9 +42,7 @@ class Activation(Replacement):
 
     def circuit(self, x: Fixed) -> Fixed:
         fit = self.fit.stretched(self.stretch)
-        return (
-            quartic.circuit(fit, x) if self.bounded and x.arithmetic.rounds and quartic.suits(fit) else fit.circuit(x)
-        )
+        return ((self.fused and x.arithmetic.rounds and fuse(fit)) or fit).circuit(x)
 
     def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:
         return self.fit.tangent([self._stretched(operands[0])], [self._stretched(tangents[0])], result)

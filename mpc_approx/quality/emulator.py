@@ -129,7 +129,7 @@ class _Operation:
         if self.op in ("rsqrt", "sqrt"):
             return x.max(), 2.0 ** (format.fraction_bits - 1)
         is_product = isinstance(self.kernel, Matmul) or (self.op in _PRODUCTS and not self.whole)
-        if is_product or getattr(self.kernel, "bounded", False):
+        if is_product or getattr(self.kernel, "fused", False):
             return jnp.abs(y).max(), format.limit(2)
         return jnp.zeros(()), format.limit(1)
 

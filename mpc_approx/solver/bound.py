@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 
-from mpc_approx.fixed_point import Array, Emulation, Format
+from mpc_approx.fixed_point import Array, Emulation, Fixed, Format
 from mpc_approx.piecewise import Piecewise
 from mpc_approx.solver.target import Target
+
+Circuit = Callable[[Fixed], Fixed]
 
 
 class _Nudged(Emulation):
@@ -22,16 +25,16 @@ class _Nudged(Emulation):
         self.truncations += 1
         return self.overflow(data) + self.format.ulp * (self.truncations == self.nudged)
 
-    def evaluate(self, fit: Piecewise, x: np.ndarray) -> np.ndarray:
+    def evaluate(self, circuit: Circuit, x: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return self.store(fit.circuit(self.load(x)), np.float64)
+            return self.store(circuit(self.load(x)), np.float64)
 
 
-def error_bound(fit: Piecewise, target: Target, x: np.ndarray) -> np.ndarray:
+def error_bound(fit: Piecewise, target: Target, x: np.ndarray, circuit: Circuit | None = None) -> np.ndarray:
     """At each of the rising points x: the error of the rounded coefficients, plus every truncation at its worst."""
-    plain = _Nudged(target.format, None)
-    y = plain.evaluate(fit, x)
-    noise = sum(np.abs(_Nudged(target.format, i + 1).evaluate(fit, x) - y) for i in range(plain.truncations))
+    plain, circuit = _Nudged(target.format, None), circuit or fit.circuit
+    y = plain.evaluate(circuit, x)
+    noise = sum(np.abs(_Nudged(target.format, i + 1).evaluate(circuit, x) - y) for i in range(plain.truncations))
     # Encoding moves the input by up to one ulp. The smaller slope to a neighbour ignores jumps between pieces.
     slopes = np.abs(np.diff(y) / np.diff(x))
     slope = np.minimum(np.append(slopes, slopes[-1]), np.insert(slopes, 0, slopes[0]))
@@ -41,10 +44,11 @@ def error_bound(fit: Piecewise, target: Target, x: np.ndarray) -> np.ndarray:
     return error / target.scale(x)
 
 
-def worst_error(fit: Piecewise, target: Target) -> float:
+def worst_error(fit: Piecewise, target: Target, circuit: Circuit | None = None) -> float:
     ulp, count = target.format.ulp, 2048 // len(fit.pieces) + 64
     parts = [np.linspace(a - ulp, b + ulp, count) for a, b in itertools.pairwise(fit.breaks)]
     parts += [np.array(fit.breaks) + shift * ulp for shift in (-2, 0, 2)]
     x = np.concatenate([*parts, *(-part for part in parts if fit.symmetry != "none"), target.grid[::3]])
     x = np.unique(np.round(x / ulp) * ulp)
-    return float(np.nan_to_num(error_bound(fit, target, x[(x >= target.low) & (x <= target.high)]), nan=np.inf).max())
+    bounds = error_bound(fit, target, x[(x >= target.low) & (x <= target.high)], circuit)
+    return float(np.nan_to_num(bounds, nan=np.inf).max())

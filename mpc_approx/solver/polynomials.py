@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 from numpy.polynomial import chebyshev
-from scipy import optimize
+from scipy import linalg, optimize
 
 from mpc_approx.piecewise import Piece
 from mpc_approx.solver.target import Frame
@@ -40,7 +40,7 @@ class Interval:
         error = self.basis @ series - self.y
         return (
             series,
-            math.sqrt(np.mean((error / room) ** 2)),
+            linalg.norm(error / room, check_finite=False) / math.sqrt(len(room)),
             np.max(np.maximum(error / self.above, -error / self.below)),
         )
 
