@@ -97,6 +97,8 @@ def measure(job, recipe):
 def in_fresh_process(job, recipe):
     from mpc_approx.runtime.session import tuned_environment
 
+    # A virtual machine gets slow first access to memory that has lain free, which would count against the first recipe.
+    np.ones(min(9 * 2**30, psutil.virtual_memory().available // 2), np.uint8)
     command = [sys.executable, "-m", "benchmarks.models", job, "--child", recipe.removesuffix("+tuned")]
     environment = tuned_environment(3) if recipe.endswith("+tuned") else None
     with psutil.Popen(command, stdout=subprocess.PIPE, env=environment) as child:

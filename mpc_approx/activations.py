@@ -1,7 +1,8 @@
 """Activation functions for SPU, with the signatures of `jax.nn`.
 
 All run on SPU and on plain JAX, are differentiable, and keep their input's dtype. Errors and bytes per element are
-for ABY3 with a 64-bit ring and 18 fraction bits. Where no range is given, it is ±2^25.
+for ABY3 with a 64-bit ring and 18 fraction bits. Where no range is given, it is ±2^25. On more than 49,984 elements,
+GELU, quick-GELU, SiLU and softplus spend 16 bytes more, so that their messages do not grow with the size.
 """
 
 from __future__ import annotations

@@ -40,6 +40,7 @@ def price(step: str, ring_bits: int = 64) -> Cost:
         "truncate": Cost(2 * word + 12, 5 / 3),
         "compare": Cost(12 * word + 12, ring_bits.bit_length() + 1),
         "convert_bit": Cost(4 * word, 4 / 3),
+        "bit_times_value": Cost(8 * word, 3),
     }[step]
 
 

@@ -162,6 +162,12 @@ class Fixed:
     def __ge__(self, other: Any) -> Fixed:
         return 1 - (self < other)
 
+    def if_negative(self, value: Fixed) -> Fixed:
+        """`(self < 0).gate(value)` with no bit conversion. It takes more bytes, but as few messages at any size."""
+        self.arithmetic.charge("compare", self)
+        self.arithmetic.charge("bit_times_value", self)
+        return Fixed(self.arithmetic, (self.data < np.int32(0)) * value.data, value.degree, self.secret or value.secret)
+
     def gate(self, value: Any) -> Fixed:
         """`self * value` for a `self` of −1, 0 or 1. Where it is 0 the value may be garbage that overflowed."""
         return self._product(self.constant(value), self.arithmetic.gate)

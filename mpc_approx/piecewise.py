@@ -129,6 +129,20 @@ class Piecewise(Kernel):
         tails = _line(self.left, 1 - positive, negative_part) + _line(self.right, positive, relu)
         return inner + tails
 
+    def large_circuit(self, x: Fixed) -> Fixed:
+        """The same, but if the fit is shaped like ReLU, its messages do not grow with the size of x."""
+        left, right = self.left, self.right
+        if (
+            not (self.symmetry == "even" and len(self.pieces) == 1 and left and right)
+            or left.intercept
+            or right.intercept
+        ):
+            return self.circuit(x)
+        negative_part = x.if_negative(x)
+        magnitude = x - 2 * negative_part
+        inner = (magnitude - self.breaks[-1]).if_negative(self._polynomial(magnitude, x.constant([1])))
+        return inner + left.slope * negative_part + right.slope * (x - negative_part)
+
     def _between_tails(self, x: Fixed) -> Fixed:
         edges = self.breaks[self.left is None : len(self.breaks) - (self.right is None)]
         if not edges:

@@ -43,6 +43,13 @@ def test_error_and_cost_on_spu(spu, name):
     np.testing.assert_allclose(y, kernel(x), atol=error / 2)
 
 
+def test_gelu_keeps_its_cost_on_a_large_array(spu):
+    x = np.tile(X, 50)
+    assert np.abs(spu(activations.gelu, x) - CASES["gelu"][1](x.astype(np.float64))).max() <= 2.1e-3
+    assert spu.cost.bytes <= 480 * x.size
+    assert spu.cost.messages <= 30
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_gradient(name):
     kernel, exact, *_ = CASES[name]

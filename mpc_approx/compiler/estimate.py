@@ -22,7 +22,7 @@ STOCK = {
     "cos": (1076, 37), "shift_right_logical": (704, 17), "shift_right_arithmetic": (704, 17),
     "sort": (11209, 1049), "top_k": (309, 67),
 }  # fmt: skip
-_BIT_TIMES_VALUE, _BIT_TIMES_BIT, _FLOAT_TO_INT = Cost(64, 3), Cost(3, 1), Cost(844, 27)
+_BIT_TIMES_BIT, _FLOAT_TO_INT = Cost(3, 1), Cost(844, 27)
 # An equality leaves eight bits, and all eight are converted.
 _EQUALITY_TO_INT = Cost(224, 3)
 _MAX_WITH_INDEX = Cost(821, 39)
@@ -90,7 +90,7 @@ def _stock_cost(node: Node, engine: Engine) -> Cost:
     if op == "select_n" and first.is_secret:
         if origin(first).op in ("eq", "ne"):
             return _EQUALITY_TO_INT.stacked(node.size)
-        return (_BIT_TIMES_VALUE if any(x.is_secret for x in node.inputs[1:]) else price("convert_bit")).stacked(
+        return price("bit_times_value" if any(x.is_secret for x in node.inputs[1:]) else "convert_bit").stacked(
             node.size
         )
     if op == "convert_element_type" and (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from jax import lax
 
 from mpc_approx import catalogue
-from mpc_approx.fixed_point import Array, Fixed, reciprocal_factors
+from mpc_approx.fixed_point import MAX_BITS_AT_ONCE, Array, Fixed, reciprocal_factors
 from mpc_approx.functions import FUNCTIONS
 from mpc_approx.kernels.fused import fuse
 from mpc_approx.kernels.octaves import POWERS, power_by_bisection
@@ -42,7 +43,13 @@ class Activation(Replacement):
 
     def circuit(self, x: Fixed) -> Fixed:
         fit = self.fit.stretched(self.stretch)
-        return ((self.fused and x.arithmetic.rounds and fuse(fit)) or fit).circuit(x)
+        if self.fused and x.arithmetic.rounds and (fused := fuse(fit)):
+            return fused.circuit(x)
+        # A user's fit keeps the bytes that it states.
+        is_large = (
+            x.arithmetic.oblivious and math.prod(x.shape) > MAX_BITS_AT_ONCE and not isinstance(self.choice, Piecewise)
+        )
+        return fit.large_circuit(x) if is_large else fit.circuit(x)
 
     def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:
         return self.fit.tangent([self._stretched(operands[0])], [self._stretched(tangents[0])], result)
