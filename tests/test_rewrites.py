@@ -21,6 +21,7 @@ from mpc_approx.functions import FUNCTIONS
 from mpc_approx.kernels.fused import fuse
 from mpc_approx.ledger import Ledger
 from mpc_approx.piecewise import Line, Piece, Piecewise
+from mpc_approx.runtime.shorten import shortened
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(4, 16, 8)).astype(np.float32)
@@ -231,3 +232,18 @@ def test_prepare_refuses_what_would_go_wrong():
     ]:
         with pytest.raises(UsageError, match=message):
             call()
+
+
+def test_shortened_programs_keep_every_step_and_free_large_arrays(spu):
+    def function(x):
+        return layers.layer_norm(x)[:, 0]
+
+    x = RANDOM.normal(size=(4, 768)).astype(np.float32)
+    text = spu.session.compile(function, x).text
+    short = shortened(text)
+    assert len(short) < 0.7 * len(text)
+    steps, short_steps = (re.findall(r"= (pphlo\.\w+)", each) for each in (text, short))
+    assert steps == short_steps
+    large = re.findall(r"pphlo.free %\w+ (?=: tensor<4x768x)", text)
+    assert large and all(step in short for step in large)
+    np.testing.assert_allclose(spu(function, x), function(x), atol=2e-3)

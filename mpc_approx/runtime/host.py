@@ -28,6 +28,7 @@ from mpc_approx.errors import RunError, UsageError
 from mpc_approx.runtime import links
 from mpc_approx.runtime.cluster import ROLES, Cluster
 from mpc_approx.runtime.engine import Engine
+from mpc_approx.runtime.shorten import shortened
 
 # Sharing holds about ten copies of an array for a moment, so large ones go in parts.
 _PART = 2**22
@@ -122,7 +123,7 @@ class Host:
         return share
 
     def install(self, digest: str, code: bytes) -> None:
-        self._programs[digest] = code
+        self._programs[digest] = shortened(code.decode()).encode()
 
     def run(self, digest: str, inputs: list[str], outputs: list[str]) -> list[tuple[int, int]]:
         """Returns the bytes and messages that each party here sent."""
