@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import secrets
 import socket
 import threading
 import time
@@ -65,11 +67,24 @@ def between_hosts(cluster: Cluster, role: str, key: str, scratch: Path, fail: Ca
     deadline = threading.Timer(cluster.connect_seconds, fail, [message])
     deadline.start()
     try:
-        return libspu.link.create_brpc(description, ROLES.index(role))
+        return _secretly_named(libspu.link.create_brpc(description, ROLES.index(role)))
     except RuntimeError:
         raise RunError(message) from None
     finally:
         deadline.cancel()
+
+
+def _secretly_named(link: Any) -> Any:
+    """A sub-link whose name only the three parties know.
+
+    SPU's server also takes messages that come without TLS, but delivers only those that bear the link's name. Each
+    party's own part of the name leaves it only under TLS, so a stranger cannot learn the name by feeding it the rest.
+    """
+    parts = link.all_gather(secrets.token_hex(16))
+    for digit in hashlib.sha256(" ".join(parts).encode()).digest()[:16]:
+        link = [link.spawn() for _ in range(digit + 1)][-1]  # A sub-link is named after its parent and its number.
+    link.barrier()  # Parties that came to different names stop here, within the time for connecting.
+    return link
 
 
 class Heartbeat:
