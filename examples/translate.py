@@ -2,5 +2,5 @@
 
 import mpc_approx
 
-prompts = ["Translate to German: My dog is small.", "Translate to French: Good morning."]
+prompts = ["translate English to French: Thank you very much.", "translate English to German: The house is small."]
 print(*mpc_approx.generate(prompts, tokens=8, model="google/flan-t5-small").text, sep="\n")
