@@ -7,12 +7,18 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
+import json
+import shutil
+
 import hypothesis
 import numpy as np
 import pytest
 
 import mpc_approx
+from mpc_approx import party
 from mpc_approx.cost import Cost
+from mpc_approx.runtime import certificates
+from mpc_approx.runtime.cluster import ROLES
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=20, database=None)
 hypothesis.settings.load_profile("quick")
@@ -58,6 +64,27 @@ def tiny_gpt2(tmp_path_factory):
     import models_for_tests
 
     return models_for_tests.save(tmp_path_factory.mktemp("gpt2"), num_hidden_layers=1)
+
+
+@pytest.fixture
+def cluster(tmp_path, tiny_gpt2):
+    """Writes a cluster file whose model folder has no weights."""
+    shutil.copytree(tiny_gpt2, tmp_path / "public", ignore=shutil.ignore_patterns("*.msgpack"))
+    addresses = party.loopback_addresses()
+    for role in ROLES:
+        certificates.create(role, tmp_path)
+
+    def write(name="cluster.toml", tls=True, **settings):
+        settings = (
+            {"model": "public", "silence_seconds": 5}
+            | {f"{role}.address": each for role, each in zip(ROLES, addresses, strict=True)}
+            | settings
+        )
+        settings = {f"{role}.certificate": f"{role}.crt" for role in ROLES if tls} | settings
+        (tmp_path / name).write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()))
+        return tmp_path / name
+
+    return write
 
 
 @pytest.fixture

@@ -9,25 +9,14 @@ import json
 import pytest
 from spu import libspu
 
-from mpc_approx import party
-from mpc_approx.runtime import certificates, links
+from mpc_approx.runtime import links
 from mpc_approx.runtime.cluster import ROLES, Cluster
-
-
-@pytest.fixture
-def cluster(tmp_path):
-    lines = ['model = "unused"']
-    for role, address in zip(ROLES, party.loopback_addresses(), strict=True):
-        certificates.create(role, tmp_path)
-        (tmp_path / role).mkdir()
-        lines += [f'{role}.address = "{address}"', f'{role}.certificate = "{role}.crt"']
-    (tmp_path / "cluster.toml").write_text("\n".join(lines))
-    return Cluster.load(tmp_path / "cluster.toml")
 
 
 @contextlib.contextmanager
 def connected(cluster, folder):
     def connect(role):
+        (folder / role).mkdir(exist_ok=True)
         return links.between_hosts(cluster, role, str(folder / f"{role}.key"), folder / role, pytest.fail)
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
@@ -49,6 +38,7 @@ def send_without_a_certificate(cluster, link_id):
 
 
 def test_only_who_knows_this_runs_link_is_heard(cluster, tmp_path):
+    cluster = Cluster.load(cluster())
     with connected(cluster, tmp_path) as ends:
         earlier = ends[0].id()
         send_without_a_certificate(cluster, earlier)

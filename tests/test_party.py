@@ -14,30 +14,8 @@ import psutil
 import pytest
 
 import mpc_approx
-from mpc_approx import party
 from mpc_approx.runtime import certificates
 from mpc_approx.runtime.cluster import ROLES
-
-
-@pytest.fixture
-def cluster(tmp_path, tiny_gpt2):
-    """Writes a cluster file whose model folder has no weights."""
-    shutil.copytree(tiny_gpt2, tmp_path / "public", ignore=shutil.ignore_patterns("*.msgpack"))
-    addresses = party.loopback_addresses()
-    for role in ROLES:
-        certificates.create(role, tmp_path)
-
-    def write(name="cluster.toml", tls=True, **settings):
-        settings = (
-            {"model": "public", "silence_seconds": 5}
-            | {f"{role}.address": each for role, each in zip(ROLES, addresses, strict=True)}
-            | settings
-        )
-        settings = {f"{role}.certificate": f"{role}.crt" for role in ROLES if tls} | settings
-        (tmp_path / name).write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()))
-        return tmp_path / name
-
-    return write
 
 
 @pytest.fixture
