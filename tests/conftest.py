@@ -3,8 +3,6 @@ import os
 # Before SPU loads: with few cores, its spinning matrix threads would stall every product.
 os.environ.setdefault("OMP_THREAD_LIMIT", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# The tests' arrays are tiny, so plain JAX spends its time compiling. This does not reach SPU's compiler.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 import json

@@ -1,4 +1,4 @@
-"""The links between hosts, with the three parties as threads on loopback."""
+"""The links between hosts, with the three parties on loopback."""
 
 import base64
 import concurrent.futures
@@ -9,6 +9,7 @@ import json
 import pytest
 from spu import libspu
 
+from mpc_approx import Session
 from mpc_approx.runtime import links
 from mpc_approx.runtime.cluster import ROLES, Cluster
 
@@ -24,7 +25,7 @@ def connected(cluster, folder):
         try:
             yield ends
         finally:
-            list(pool.map(lambda end: end.stop_link(), ends))
+            list(pool.map(lambda end: links.hang_up(end, 30), ends))
             ends.clear()
 
 
@@ -48,3 +49,17 @@ def test_only_who_knows_this_runs_link_is_heard(cluster, tmp_path):
             send_without_a_certificate(cluster, guess)
         ends[1].send(0, "real")
         assert ends[0].recv(1) == b"real"
+
+
+def test_losing_a_party_when_all_are_done_is_no_failure(cluster):
+    cluster = Cluster.load(cluster(tls=False))
+    owner, client, helper = sessions = [Session(cluster=cluster, role=role) for role in ROLES]
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        try:
+            list(pool.map(lambda session: session._call("finish"), sessions))
+            client.abort()
+            list(pool.map(Session.close, (owner, helper), timeout=60))
+            assert all(session.process.poll() is not None for session in sessions)
+        finally:
+            for session in sessions:
+                session.process.kill()

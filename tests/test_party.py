@@ -73,9 +73,9 @@ def test_two_prompts_over_tls_with_a_slow_step_between(cluster, start, tiny_gpt2
     assert owner.stderr.read().count("Tracing") == 1
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "cut off"])
-def test_a_lost_party_ends_the_others(cluster, start, how):
-    file = cluster(tls=False)
+@pytest.mark.parametrize(("how", "seconds"), [(signal.SIGKILL, 12), (signal.SIGSTOP, 5)], ids=["killed", "cut off"])
+def test_a_lost_party_ends_the_others(cluster, start, how, seconds):
+    file = cluster(tls=False, silence_seconds=seconds)  # By its own defaults, SPU gives up on a closed port in 9 s.
     owner, client, helper = (
         start(role, file, *["w1"] * (role == "client" and how == signal.SIGKILL)) for role in ROLES
     )
@@ -83,7 +83,7 @@ def test_a_lost_party_ends_the_others(cluster, start, how):
     (host,) = psutil.Process(helper.pid).children()
     host.send_signal(how)
     try:
-        assert all("helper" in error and "silent for 5 s" in error for error in failures(owner, client))
+        assert all("helper" in error and f"silent for {seconds} s" in error for error in failures(owner, client))
     finally:
         with contextlib.suppress(psutil.Error):
             host.kill()

@@ -62,7 +62,9 @@ def run(options: argparse.Namespace) -> None:
             party.join(source, role, key=options.key, weights=options.weights, progress=progress)
         )
         progress("Connected", 0, 0)
-        threading.Thread(target=_exit_with, args=(generator.session,), daemon=True).start()
+        leaving = threading.Event()
+        stack.callback(leaving.set)
+        threading.Thread(target=_exit_with, args=(generator.session, leaving), daemon=True).start()
         if role != "client":
             generator.serve()
         for prompt in (
@@ -71,11 +73,10 @@ def run(options: argparse.Namespace) -> None:
             generate.show(generator.model, [prompt], generate.request(generator, prompt, options), options)
 
 
-def _exit_with(session: Any) -> None:
+def _exit_with(session: Any, leaving: threading.Event) -> None:
     """Ends this process if a party is lost while we are not listening, as when we wait for a prompt."""
     while session.process.poll() is None:
         time.sleep(0.2)
-    time.sleep(1)
-    if session.abort.alive:
+    if not leaving.wait(1) and session.abort.alive:
         common.say(f"error: {session.failure()}")
         os._exit(3)

@@ -52,7 +52,8 @@ class Host:
         self._engine, self._io = engine, spu.Io(engine.parties, engine.runtime_config())
         self._link: Any = cluster and links.between_hosts(cluster, role, key, self._scratch, self._fail)
         if cluster:
-            self._heartbeat = links.Heartbeat(self._link, cluster.silence_seconds, self._fail)
+            self._silence_seconds = cluster.silence_seconds
+            self._heartbeat = links.Heartbeat(self._link, self._silence_seconds, self._fail)
         ranks = [self._link.rank] if self._link else range(engine.parties)
 
         config = engine.runtime_config()
@@ -157,9 +158,11 @@ class Host:
         return self._link.all_gather(text)
 
     def finish(self) -> None:
-        if self._link:
-            self._heartbeat.stop()
-            self._link.stop_link()
+        """Returns once every party has done all its work."""
+        self._heartbeat.stop()
+
+    def hang_up(self) -> None:
+        links.hang_up(self._link, self._silence_seconds)
 
 
 def _joined(shape: tuple[int, ...], *parts: Any) -> Any:

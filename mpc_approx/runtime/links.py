@@ -42,8 +42,10 @@ def between_hosts(cluster: Cluster, role: str, key: str, scratch: Path, fail: Ca
     for name, party in zip(ROLES, cluster.parties, strict=True):
         description.add_party(name, party.address)
     description.recv_timeout_ms = description.http_timeout_ms = _FOREVER_MS
-    description.connect_retry_interval_ms = 200
-    description.connect_retry_times = 10**6
+    # When SPU runs out of retries it ends the process without a word, so only our own deadlines may give up.
+    description.connect_retry_times = description.retry_opts.max_retry = 10**6
+    description.connect_retry_interval_ms = description.retry_opts.retry_interval_ms = 200
+    description.retry_opts.retry_interval_incr_ms = 0
     description.http_max_payload_size = 8 * 2**20
     if cluster.uses_tls:
         from mpc_approx.runtime import certificates
@@ -85,6 +87,17 @@ def _secretly_named(link: Any) -> Any:
         link = [link.spawn() for _ in range(digit + 1)][-1]  # A sub-link is named after its parent and its number.
     link.barrier()  # Parties that came to different names stop here, within the time for connecting.
     return link
+
+
+def hang_up(link: Any, seconds: float) -> None:
+    """Stays until the others have our last messages, but no longer than `seconds`.
+
+    A party may go before it has answered the last message. SPU then waits for ever.
+    """
+    stopping = threading.Thread(target=link.stop_link, daemon=True)
+    stopping.start()
+    stopping.join(seconds)
+    time.sleep(0.2)  # For our own last answers to leave, which spares the others that wait.
 
 
 class Heartbeat:

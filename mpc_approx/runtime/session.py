@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -117,6 +118,8 @@ class Session:
         try:
             if self.abort.alive and self.roles != ROLES:
                 self._call("finish")
+                with contextlib.suppress(RunError):  # Every party is done, so losing one now harms nothing.
+                    self._call("hang_up")
         finally:
             self.abort()
 
