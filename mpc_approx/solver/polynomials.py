@@ -59,7 +59,9 @@ class Interval:
         rows = rows[:, : self.degree + (top is None)]
         unit = 1 / np.median(np.abs(rows[:, 0]))  # Solve for a change of order 1, which suits the solver's tolerances.
         matrix = np.column_stack([rows * unit, -np.ones(len(rows))])
-        result = optimize.linprog(np.eye(matrix.shape[1])[-1], matrix, offsets, bounds=(None, None))
+        result = optimize.linprog(
+            np.eye(matrix.shape[1])[-1], matrix, offsets, bounds=(None, None), options={"presolve": False}
+        )
         if not result.success:
             return origin, math.inf
         origin[: rows.shape[1]] += result.x[:-1] * unit
