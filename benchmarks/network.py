@@ -40,6 +40,7 @@ def take_part(role, recipe, cluster, tokens):
         )
         with peers.patched(recipe):
             program = session.compile(peers.greedy(model, tokens, cached=True), *arguments)
+        session.exchange(program.digest)  # No party's compiling counts as run time.
         session.wait()
         while session.exchange(role == "client" and bool(sys.stdin.readline()))["client"]:
             cost, began = session.cost, time.perf_counter()

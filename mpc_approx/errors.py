@@ -1,5 +1,6 @@
-"""The library's errors and warnings, and the check that names the valid choices."""
+"""The library's errors and warnings, and what helps to word them."""
 
+import re
 from collections.abc import Collection
 
 
@@ -18,3 +19,8 @@ class ApproximationWarning(UserWarning):
 def require_choice(what: str, value: object, choices: Collection[object]) -> None:
     if value not in list(choices):
         raise UsageError(f"Unknown {what} {value!r}. Choose from: {', '.join(map(str, choices))}.")
+
+
+def spu_reason(message: str) -> str:
+    """One of SPU's errors on one line, without its stack trace."""
+    return " ".join(re.sub(r"^what:\s*|\s*[Ss]tacktrace:.*", "", message, flags=re.DOTALL).split())

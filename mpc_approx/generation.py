@@ -20,7 +20,8 @@ from mpc_approx.decoding import Decoder, Job, end_tokens
 from mpc_approx.errors import RunError, UsageError
 from mpc_approx.models import Model, load
 from mpc_approx.policy import Policy, as_policy
-from mpc_approx.runtime.session import Compiled, Session, Shared
+from mpc_approx.runtime.compilation import Compilation
+from mpc_approx.runtime.session import Session, Shared
 
 # Called with what is being done, the tokens made, and the tokens asked for.
 Progress = Callable[[str, int, int], None]
@@ -101,7 +102,7 @@ def generate(
 
 @dataclass(frozen=True)
 class _Program:
-    compiled: Compiled
+    compiled: Compilation
     weights: dict[str, Shared]
 
 
@@ -259,9 +260,10 @@ class Generator:
         self._require_memory(None)
         session.expect(model.parameters)
         ids, noise = np.zeros((job.batch, job.length), np.int32), decoder.noise(0, np.random.default_rng(0))
-        inputs: list[tuple[Any, ...]] = [(ids, ids if job.padded else None, noise)]
-        prepared = [prepare(decoder.first, model.shapes, *inputs[0], policy=self.policy)]
+        inputs = ids, ids if job.padded else None, noise
+        prepared = [prepare(decoder.first, model.shapes, *inputs, policy=self.policy)]
         self._require_memory(prepared[0])
+        compiled = [session.compile(prepared[0].run, prepared[0].plan.shared, *inputs)]
         self._progress("Sharing the weights", 0, job.tokens)
         self._share(prepared[0])
 
@@ -271,12 +273,10 @@ class Generator:
             prepared.append(
                 prepare(decoder.step, model.shapes, state, place, noise, policy=self.policy, public=[1] * public)
             )
-            inputs.append((state, tuple(Shared("", x.shape, x.dtype, public) for x in place), noise))
+            handles = tuple(Shared("", x.shape, x.dtype, public) for x in place)
+            compiled.append(session.compile(prepared[1].run, prepared[1].plan.shared, state, handles, noise))
+            self._share(prepared[1])
         self._progress("Compiling", 0, job.tokens)
-        compiled = [
-            session.compile(each.run, each.plan.shared, *given) for each, given in zip(prepared, inputs, strict=True)
-        ]
-        self._share(prepared[-1])
         self._agree({"the program": [each.digest[:12] for each in compiled]})
         self._progress("Sharing the weights", 0, job.tokens)
         session.wait()

@@ -21,7 +21,8 @@ from mpc_approx.ledger import Ledger
 from mpc_approx.quality.emulator import Emulator
 from mpc_approx.quality.faults import missed_patches
 from mpc_approx.recipes import Recipe
-from mpc_approx.runtime.session import Compiled, Session
+from mpc_approx.runtime.compilation import Compilation
+from mpc_approx.runtime.session import Session
 
 Run = Callable[[Sequence[Any]], list[np.ndarray]]
 Watch = Callable[[Node, list[Any], Any], None]  # Sees each node, its operands and its result.
@@ -105,7 +106,7 @@ class Stages:
         memory.require(memory.needed(sum(x.size for x in self.shared), self.graph, self.recipe.engine, 3))
         nodes = self.traced.inputs[len(self.weights) :]
         with Session(engine=self.recipe.engine) as session:
-            shared, programs = session.share(list(self.shared), "owner"), list[Compiled]()
+            shared, programs = session.share(list(self.shared), "owner"), list[Compilation]()
 
             def run(inputs: Sequence[Any]) -> list[np.ndarray]:
                 given = [

@@ -1,8 +1,7 @@
-"""How SPU is configured, and compiling for it."""
+"""How SPU is configured."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,20 +39,3 @@ class Engine:
         config.fxp_exp_iters = self.exp_squarings
         config.enable_pphlo_profile = True  # The only way to learn the traffic.
         return config
-
-    def compile(
-        self, function: Callable[..., Any], arguments: Sequence[Any], public: Sequence[bool]
-    ) -> tuple[bytes, Any]:
-        """SPU's program text, and the shapes of the results. `public` has an entry for each leaf of `arguments`."""
-        from spu import libspu
-        from spu.utils import frontend
-
-        def program(*given: Any) -> Any:  # A new function each time, so that JAX's cache cannot hide a changed policy.
-            return function(*given)
-
-        options = libspu.CompilerOptions(enable_optimize_denominator_with_broadcast=self.invert_before_broadcast)
-        visibility = [libspu.Visibility.VIS_PUBLIC if flag else libspu.Visibility.VIS_SECRET for flag in public]
-        executable, result = frontend.compile(
-            frontend.Kind.JAX, program, arguments, {}, [], visibility, lambda _: [], copts=options
-        )
-        return executable.code, result

@@ -24,9 +24,10 @@ import numpy as np
 import spu
 from spu import libspu
 
-from mpc_approx.errors import RunError, UsageError
+from mpc_approx.errors import RunError, UsageError, spu_reason
 from mpc_approx.runtime import links
 from mpc_approx.runtime.cluster import ROLES, Cluster
+from mpc_approx.runtime.compilation import Compilation
 from mpc_approx.runtime.engine import Engine
 from mpc_approx.runtime.shorten import shortened
 
@@ -99,8 +100,8 @@ class Host:
             for part, span in parts.items():
                 self._share(part, None if array is None else array.reshape(-1)[span], source, public)
             shapes = [jax.ShapeDtypeStruct((span.stop - span.start,), dtype) for span in parts.values()]
-            code, _ = self._engine.compile(functools.partial(_joined, shape), shapes, [False] * len(parts))
-            self._execute(code, list(parts), [name])
+            join = Compilation(self._engine, functools.partial(_joined, shape), shapes, [False] * len(parts))
+            self._execute(join.text.encode(), list(parts), [name])
             self.drop(list(parts))
 
     def _share(self, name: str, array: np.ndarray | None, source: str, public: bool) -> None:
@@ -123,8 +124,8 @@ class Host:
         share.share_chunks = [self._link.recv(rank) for _ in range(count)]
         return share
 
-    def install(self, digest: str, code: bytes) -> None:
-        self._programs[digest] = shortened(code.decode()).encode()
+    def install(self, digest: str, text: str) -> None:
+        self._programs[digest] = shortened(text).encode()
 
     def run(self, digest: str, inputs: list[str], outputs: list[str]) -> list[tuple[int, int]]:
         """Returns the bytes and messages that each party here sent."""
@@ -199,8 +200,7 @@ def serve(connection: Connection, scratch: Path) -> None:
     except (UsageError, RunError, EOFError) as error:
         leave(error)
     except Exception as error:
-        reason = re.sub(r"^what:\s*|\s*[Ss]tacktrace:.*", "", str(error), flags=re.DOTALL)
-        leave(RunError(f"SPU failed: {' '.join(reason.split()) or type(error).__name__}"))
+        leave(RunError(f"SPU failed: {spu_reason(str(error)) or type(error).__name__}"))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import itertools
 import json
 import multiprocessing
@@ -26,6 +25,7 @@ from mpc_approx.cost import Cost
 from mpc_approx.errors import RunError
 from mpc_approx.fixed_point import Format
 from mpc_approx.runtime.cluster import ROLES, Cluster
+from mpc_approx.runtime.compilation import Compilation
 from mpc_approx.runtime.engine import Engine
 
 # SPU allocates a new array at each step. Keeping freed memory, in huge pages, spares it most page faults.
@@ -50,13 +50,6 @@ class Shared:
     shape: tuple[int, ...]
     dtype: Any
     public: bool = False
-
-
-@dataclass(frozen=True)
-class Compiled:
-    digest: str
-    text: str
-    result: Any
 
 
 class Session:
@@ -87,7 +80,7 @@ class Session:
         self.roles = (role,) if cluster else ROLES
         self.cost, self.seconds = Cost(), 0.0
         self._names, self._garbage = (f"v{i}" for i in itertools.count()), list[str]()
-        self._uninstalled: dict[str, bytes] = {}
+        self._installed: set[str] = set()
         self._connection, theirs = multiprocessing.Pipe()
         scratch = tempfile.mkdtemp(prefix="mpc-approx-")
         # The child finds the same packages as we do, and none in the working folder that we would not.
@@ -151,18 +144,16 @@ class Session:
         self._post("share", {handle.name: (handle.shape, handle.dtype) for handle in handles}, source, public)
         return handles
 
-    def compile(self, function: Callable[..., Any], *arguments: Any) -> Compiled:
-        """Compiles for arguments like these, which are trees of `Shared` or, for secrets, of shapes."""
+    def compile(self, function: Callable[..., Any], *arguments: Any) -> Compilation:
+        """Starts compiling for arguments like these, which are trees of `Shared` or, for secrets, of shapes."""
         public = [getattr(leaf, "public", False) for leaf in jax.tree.leaves(arguments)]
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), arguments)
-        code, result = self.engine.compile(function, shapes, public)
-        digest = hashlib.sha256(code).hexdigest()
-        self._uninstalled[digest] = code  # Sending it now would wait for the child, which may be busy sharing.
-        return Compiled(digest, code.decode(), result)
+        return Compilation(self.engine, function, shapes, public)
 
-    def run(self, program: Compiled, *arguments: Any) -> Any:
-        if program.digest in self._uninstalled:
-            self._post("install", program.digest, self._uninstalled.pop(program.digest))
+    def run(self, program: Compilation, *arguments: Any) -> Any:
+        if program.digest not in self._installed:
+            self._post("install", program.digest, program.text)
+            self._installed.add(program.digest)
         self.wait()
         results = jax.tree.map(lambda shape: self._handle(shape.shape, shape.dtype), program.result)
         start = time.perf_counter()
