@@ -390,10 +390,15 @@ class Meter(Reals):
 # it, so it also keeps XLA from reading a constant's bits as IEEE, from folding integers at 32 bits, and from merging
 # two factors into one that encodes as 0.
 _opaque_p = jax.core.Primitive("opaque")
-_opaque_p.def_abstract_eval(lambda x: x)
+_opaque_p.def_abstract_eval(lambda x, declared=None: x if declared is None else x.update(dtype=np.dtype(declared)))
 batching.defvectorized(_opaque_p)
 mlir.register_lowering(
-    _opaque_p, lambda _, x: mlir.custom_call("spu.prefer_a", result_types=[x.type], operands=[x]).results
+    _opaque_p,
+    lambda context, x, **_: (
+        mlir.custom_call(
+            "spu.prefer_a", result_types=[mlir.aval_to_ir_type(context.avals_out[0])], operands=[x]
+        ).results
+    ),
 )
 _opaque = _opaque_p.bind
 
@@ -451,9 +456,13 @@ class Ring(Arithmetic):
 
     def native_matmul(self, a: Fixed, b: Fixed, degree: int) -> Array:
         def operand(x: Fixed) -> Array:
-            dtype = np.float32 if degree == 1 else np.int32
+            if degree == 2 and x is min(a, b, key=lambda each: each.held.size):
+                # SPU does not truncate a product with an integer. Relabelling the larger operand too would copy it,
+                # so this one passes for a float until the run, where only SPU's optional type checker minds.
+                return _opaque(x.data, declared=np.float32)
+            dtype = np.float32 if degree else np.int32
             return lax.bitcast_convert_type(x.held, dtype) if x.degree else x.held.astype(dtype)
 
         # Left in sight of a transpose, the product would have its operands swapped by XLA.
         product = operand(a) @ operand(b)
-        return self.unwrap(product) if degree == 1 else _opaque(product)
+        return self.unwrap(product) if degree else _opaque(product)

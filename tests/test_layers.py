@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import mpc_approx
 from mpc_approx import UsageError, activations, layers
 
 
@@ -128,9 +129,14 @@ def test_compiler_options_and_exp_settings_do_not_matter():
     options = libspu.CompilerOptions(
         disallow_mix_types_opts=True, disable_select_optimization=True, disable_reduce_truncation_optimization=True
     )
-    assert_everything_is_right(
-        lambda function, x: simulation.sim_jax(simulation.Simulator(3, config), function, copts=options)(x)
-    )
+
+    def run(function, x):
+        return simulation.sim_jax(simulation.Simulator(3, config), function, copts=options)(x)
+
+    assert_everything_is_right(run)
+    x = np.random.default_rng(0).normal(size=(9, 4)).astype(np.float32) * 1000
+    best = run(mpc_approx.approximate()(lambda x: (x[:2] @ x[2:].T).argmax(-1)), x)
+    np.testing.assert_array_equal(best, (x[:2] @ x[2:].T).argmax(-1))
 
 
 def test_constant_operands(spu):

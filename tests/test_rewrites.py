@@ -78,6 +78,15 @@ def test_logits_for_an_argmax_are_not_truncated(spu):
     assert cost_before.bytes - cost_after.bytes == 28 * 4 * 16 * 12
 
 
+@pytest.mark.parametrize("public", [(False, False), (True, False), (False, True)])
+def test_untruncated_logits_may_be_large_and_do_not_copy_their_weights(spu, public):
+    table, x, session = WEIGHTS["w"].T * 1000, X[0, :3] * 1000, spu.session
+    shared = [session.share(array, public=flag) for array, flag in zip((table, x), public, strict=True)]
+    program = session.compile(mpc_approx.approximate()(lambda table, x: (x @ table.T).argmax(-1)), *shared)
+    np.testing.assert_array_equal(session.reveal(session.run(program, *shared)), (x @ table.T).argmax(-1))
+    assert re.search(r"pphlo.dot %arg0,", program.text)
+
+
 @pytest.mark.parametrize(
     ("name", "error", "size"),
     [("gelu", 2.1e-3, 408), ("gelu_erf", 2.1e-3, 408), ("silu", 1.1e-3, 512), ("softplus", 1e-3, 460)],

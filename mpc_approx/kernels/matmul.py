@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from mpc_approx.fixed_point import Array, Fixed, concatenate, truncate_together
+from mpc_approx.fixed_point import Array, Fixed, truncate_together
 from mpc_approx.kernels.spans import Span, from_blocks, to_blocks
 from mpc_approx.primitive import Kernel
 
@@ -18,8 +17,6 @@ from mpc_approx.primitive import Kernel
 # message may cost, and the size of the merged operand.
 _MAX_MERGED_WORK = 2**22
 _MAX_MERGED_SIZE = 2**18
-# SPU copies an operand for some products. Blocks of this many elements keep the copies small.
-BLOCK_SIZE = 2**23
 
 
 def stacked_matmul(a: Fixed, b: Fixed) -> Fixed:
@@ -79,31 +76,13 @@ class Matmul(Kernel):
             b_is_larger = math.prod(b.shape) > math.prod(a.shape)
             larger, summed = (b, b_sum) if b_is_larger else (a, a_sum)
             swap = b_is_larger == (len(larger.shape) - 1 in summed)
-            product = self._multiply(right, left).transposed if swap else self._multiply(left, right)
+            first, second = (right, left) if swap else (left, right)
+            product = first.native_matmul(second.transposed, truncate=not (self.order_only and a.arithmetic.oblivious))
+            product = product.transposed if swap else product
         product = product.reshape(*(a.shape[axis] for axis in a_stack), *a_shape, *b_shape)
         if self.spans and product.arithmetic.oblivious:
             return from_blocks(truncate_together(to_blocks(product, self.spans)), self.spans, product.shape[-1])
         return product.relabelled(1) if self.order_only else product
-
-    def _multiply(self, left: Fixed, right: Fixed) -> Fixed:
-        """left @ rightᵀ."""
-        if not (self.order_only and left.arithmetic.oblivious):
-            return left.native_matmul(right.transposed)
-
-        def blocks(x: Fixed) -> list[Fixed]:
-            rows = max(BLOCK_SIZE // x.shape[1], 1)
-            if rows >= x.shape[0]:
-                return [x]
-            # XLA would merge plain slices again, and so copy the whole operand after all.
-            starts = {x.constant(i): min(rows, x.shape[0] - i) for i in range(0, x.shape[0], rows)}
-            cut = lax.dynamic_slice_in_dim
-            return [
-                x.map(functools.partial(cut, start_index=i.data.astype(jnp.uint32), slice_size=n))
-                for i, n in starts.items()
-            ]
-
-        grid = [[a.native_matmul(b.transposed, truncate=False) for b in blocks(right)] for a in blocks(left)]
-        return concatenate([concatenate(row) for row in grid], axis=0)
 
 
 def _as_matrices(x: Fixed, stacked: tuple[int, ...], summed: tuple[int, ...]) -> tuple[Fixed, list[int]]:
