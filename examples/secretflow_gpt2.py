@@ -67,7 +67,11 @@ def run(options):
     for place in places:
         states.append(spu(lambda *arguments: step.run(*arguments, None))(weights, states[-1], place))
     tokens = spu(lambda *states: [state["token"][0] for state in states])(*states).to(bob)
-    sf.wait(bob(lambda tokens: print(options.prompt + model.decode(map(int, tokens)), flush=True))(tokens))
+    sf.wait(
+        bob(lambda tokens: print(options.prompt + model.continuation(options.prompt, map(int, tokens)), flush=True))(
+            tokens
+        )
+    )
     sf.shutdown()
 
 

@@ -168,13 +168,17 @@ class Generator:
             pad_to: pads prompts to this many tokens, so that their true lengths stay secret.
             stop_early: stop once every text has ended, which tells the other parties when that was.
         """
-        request = make_request(self.model, prompt, tokens, streamed=stream is not None, **options)
+        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+        request = make_request(self.model, prompts, tokens, streamed=stream is not None, **options)
         self.session.exchange(dataclasses.asdict(request.job))
 
         def read(columns: list[np.ndarray]) -> tuple[Any, list[Any]]:
             ends, rows = end_tokens(self.model), np.stack(columns, 1).tolist()
             rows = [row[: next((i + 1 for i, token in enumerate(row) if token in ends), None)] for row in rows]
-            texts = [self.model.decode(token for token in row if token not in ends) for row in rows]
+            texts = [
+                self.model.continuation(start, [token for token in row if token not in ends])
+                for start, row in zip(prompts, rows, strict=True)
+            ]
             return (texts[0], rows[0]) if isinstance(prompt, str) else (texts, rows)
 
         columns, cost, seconds, setup_seconds = self._run(

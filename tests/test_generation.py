@@ -8,6 +8,8 @@ import models_for_tests
 import numpy as np
 import psutil
 import pytest
+import tokenizers
+import transformers
 from scipy import special, stats
 
 import mpc_approx
@@ -83,6 +85,7 @@ def test_reuse_streaming_and_the_end_of_a_text(tiny_gpt2, spu, monkeypatch):
 
     whole = generator.generate("w1 w2", 4)
     assert whole.token_ids == ending
+    assert ("w1 w2" + whole.text).split() == ["w1", "w2", *(models_for_tests.WORDS[token] for token in ending[:-1])]
     assert np.ravel(revealed).tolist() == ending + ending[-1:] * (4 - len(ending))
 
     monkeypatch.setattr(spu.session, "compile", None)  # Neither is needed for a second prompt of the same shape.
@@ -109,6 +112,15 @@ def test_sampled_tokens_follow_the_distribution(tiny_gpt2, spu, top_k):
     assert counts[: top_k or None].sum() == 600
     observed, expected = ([*each[:3], each[3:].sum()] for each in (counts, expected))
     assert stats.chisquare(observed, expected).pvalue > 0.001
+
+
+def test_a_continuation_keeps_its_first_space_under_sentencepiece(tiny_gpt2):
+    model = mpc_approx.load(tiny_gpt2)
+    pieces = tokenizers.SentencePieceBPETokenizer()
+    pieces.train_from_iterator(["hello world", "helloworld"] * 2, show_progress=False)
+    model.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pieces)
+    assert model.continuation("hello", model.encode("world")) == " world"
+    assert model.continuation("hello", [pieces.token_to_id("w")]) == "w"
 
 
 def test_padding_hides_the_length(tiny_gpt2):

@@ -47,7 +47,7 @@ def test_the_example_in_float16(tiny_gpt2):
         "float16",
     )
     model = mpc_approx.load(tiny_gpt2)
-    assert out.count("w1 w2" + model.decode(models_for_tests.exact_greedy(model, "w1 w2", 3)[0])) == 1
+    assert out.count("w1 w2 " + model.decode(models_for_tests.exact_greedy(model, "w1 w2", 3)[0])) == 1
 
 
 @pytest.mark.parametrize("mode", ["three-processes", "ray"])

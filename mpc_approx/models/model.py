@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import json
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -178,3 +179,9 @@ class Model:
 
     def decode(self, ids: Any) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def continuation(self, prompt: str, ids: Any) -> str:
+        """The text that `ids` add to a prompt. Decoded alone, they would lose their first space under SentencePiece."""
+        before = [] if self.config.is_encoder_decoder else self.encode(prompt).tolist()
+        whole = self.decode([*before, *ids])
+        return whole[len(os.path.commonprefix([self.decode(before), whole])) :]  # noqa: RUF071

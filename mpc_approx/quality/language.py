@@ -134,8 +134,9 @@ def _continue(run: Run, inputs: list[Any], starts: list[int], tokens: int) -> np
 
 
 def _compare(model: Model, stage: str, prompt: str, exact: np.ndarray, got: np.ndarray, logits: np.ndarray) -> Text:
+    text = model.continuation(prompt, got)
     if np.array_equal(exact, got):
-        return Text(stage, prompt, model.decode(got))
+        return Text(stage, prompt, text)
     first = int(np.argmax(exact != got))
     margin = float(logits[first, exact[first]] - logits[first, got[first]])
-    return Text(stage, prompt, model.decode(got), first + 1, margin, "near-tie" if margin < NEAR_TIE else "fault")
+    return Text(stage, prompt, text, first + 1, margin, "near-tie" if margin < NEAR_TIE else "fault")
