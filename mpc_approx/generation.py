@@ -48,6 +48,7 @@ class Request:
     mask: np.ndarray
     temperature: float = 0.0
     seed: int | None = None
+    prompts: Sequence[str] = ()
 
 
 def make_request(
@@ -82,7 +83,7 @@ def make_request(
         np.array([np.pad(fill(row), (job.length - len(row), 0)[::side]) for row in rows])
         for fill in (np.array, np.ones_like)
     )
-    return Request(job, ids, mask, temperature, seed)
+    return Request(job, ids, mask, temperature, seed, prompts)
 
 
 def generate(
@@ -168,8 +169,7 @@ class Generator:
             pad_to: pads prompts to this many tokens, so that their true lengths stay secret.
             stop_early: stop once every text has ended, which tells the other parties when that was.
         """
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        request = make_request(self.model, prompts, tokens, streamed=stream is not None, **options)
+        request = make_request(self.model, prompt, tokens, streamed=stream is not None, **options)
         self.session.exchange(dataclasses.asdict(request.job))
 
         def read(columns: list[np.ndarray]) -> tuple[Any, list[Any]]:
@@ -177,7 +177,7 @@ class Generator:
             rows = [row[: next((i + 1 for i, token in enumerate(row) if token in ends), None)] for row in rows]
             texts = [
                 self.model.continuation(start, [token for token in row if token not in ends])
-                for start, row in zip(prompts, rows, strict=True)
+                for start, row in zip(request.prompts, rows, strict=True)
             ]
             return (texts[0], rows[0]) if isinstance(prompt, str) else (texts, rows)
 
