@@ -80,7 +80,7 @@ def test_a_lost_party_ends_the_others(cluster, start, how, seconds):
         start(role, file, *["w1"] * (role == "client" and how == signal.SIGKILL)) for role in ROLES
     )
     wait_for(helper, "Connected")
-    (host,) = psutil.Process(helper.pid).children()
+    host = min(psutil.Process(helper.pid).children(), key=psutil.Process.create_time)  # A later one is a compiler.
     host.send_signal(how)
     try:
         assert all("helper" in error and f"silent for {seconds} s" in error for error in failures(owner, client))
