@@ -11,10 +11,10 @@ import sys
 import numpy as np
 
 import mpc_approx
+from mpc_approx.circuit.cost import Cost
+from mpc_approx.circuit.settings import SpuSettings
 from mpc_approx.compiler.estimate import node_cost
-from mpc_approx.cost import Cost
-from mpc_approx.decoding import Decoder, Job
-from mpc_approx.runtime.engine import Engine
+from mpc_approx.inference.decoding import Decoder, Job
 
 
 def floors(config, length, tokens):
@@ -42,7 +42,7 @@ def main(length, tokens):
     least, costs = floors(model.config, length, tokens), collections.defaultdict(Cost)
     for prepared, runs in programs:
         for node in prepared.plan.graph.nodes:
-            costs[node.kind if node.kind in least else "other"] += node_cost(node, Engine()).repeated(runs)
+            costs[node.kind if node.kind in least else "other"] += node_cost(node, SpuSettings()).repeated(runs)
     costs["all"], least = sum(costs.values(), Cost()), least | {"other": 0, "all": sum(least.values())}
     print("| Operation | MB | Floor | Messages |\n|---|--:|--:|--:|")
     for name, floor in least.items():

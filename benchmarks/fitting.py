@@ -18,7 +18,7 @@ from scipy import stats
 
 import mpc_approx
 from benchmarks import peers, stock
-from mpc_approx.functions import FUNCTIONS
+from mpc_approx.fits.functions import FUNCTIONS
 
 TOLERANCE = 1e-3
 # Where a degree cannot work, NFGen takes minutes to reach its own limit. So many pieces are never its cheapest.

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from benchmarks import peers, stock
-from mpc_approx import activations, layers, published
+from mpc_approx import activations, layers
+from mpc_approx.policy import published
 
 RANDOM = np.random.default_rng(0)
 

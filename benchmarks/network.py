@@ -33,7 +33,7 @@ def take_part(role, recipe, cluster, tokens):
             for _ in sys.stdin if role == "client" else ():
                 print(json.dumps(vars(generator.generate(models.PROMPT, tokens))), flush=True)
             return role == "client" or generator.serve()
-        session.engine = mpc_approx.runtime.engine.Engine(invert_before_broadcast=True)
+        session.settings = mpc_approx.runtime.settings.SpuSettings(invert_before_broadcast=True)
         arguments = (
             session.share(model.weights if role == "owner" else model.shapes, "owner"),
             session.share(model.encode(models.PROMPT)[None]),
@@ -110,7 +110,7 @@ def main():
     if arguments.inside:
         return take_part(*arguments.inside, arguments.tokens)
 
-    from mpc_approx.cost import Cost, Network
+    from mpc_approx.circuit.cost import Cost, Network
 
     print("| Recipe | Added round trip | MB | Messages | Run s | Estimated s | Text |\n|---|--:|--:|--:|--:|--:|---|")
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpc_approx import published
+from mpc_approx.policy import published
 
 
 def bolt_gelu(x):

@@ -13,10 +13,10 @@ import jax
 import numpy as np
 
 import mpc_approx
-from mpc_approx.calibration import calibrate_model
-from mpc_approx.profiling import profile_model
-from mpc_approx.quality.language import check_model
-from mpc_approx.quality.metrics import compare
+from mpc_approx.analysis.calibration import calibrate_model
+from mpc_approx.analysis.profiling import profile_model
+from mpc_approx.analysis.quality.language import check_model
+from mpc_approx.analysis.quality.metrics import compare
 
 
 def row(name, stage, metrics, megabytes=""):

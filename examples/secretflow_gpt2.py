@@ -16,7 +16,7 @@ import numpy as np
 import secretflow as sf
 
 import mpc_approx
-from mpc_approx.decoding import Decoder, Job
+from mpc_approx.inference.decoding import Decoder, Job
 
 PARTIES = ("alice", "bob", "carol")
 

@@ -3,21 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mpc_approx import versions
 from mpc_approx.errors import ApproximationWarning, RunError, UsageError
+from mpc_approx.support import versions
 
 if TYPE_CHECKING:
     from mpc_approx import activations, layers, party
-    from mpc_approx.approximation import approximate
-    from mpc_approx.calibration import calibrate
+    from mpc_approx.analysis.calibration import calibrate
+    from mpc_approx.analysis.profiling import profile
+    from mpc_approx.analysis.quality import check
     from mpc_approx.compiler.prepare import prepare
+    from mpc_approx.fits.piecewise import Piecewise
     from mpc_approx.fitting import fit
-    from mpc_approx.generation import Generator, generate
+    from mpc_approx.hijack import approximate
+    from mpc_approx.inference.generation import Generator, generate
     from mpc_approx.models import load
-    from mpc_approx.piecewise import Piecewise
-    from mpc_approx.policy import Policy
-    from mpc_approx.profiling import profile
-    from mpc_approx.quality import check
+    from mpc_approx.policy.rules import Policy
     from mpc_approx.reports.page import write_report
     from mpc_approx.reports.terminal import show
     from mpc_approx.runtime.session import Session
@@ -49,17 +49,17 @@ __all__ = [
 
 # Each name is imported on first use, so that `--help` and the kernels load nothing that they do not need.
 _HOMES = {
-    "approximate": "approximation",
-    "calibrate": "calibration",
-    "check": "quality",
+    "approximate": "hijack",
+    "calibrate": "analysis.calibration",
+    "check": "analysis.quality",
     "fit": "fitting",
-    "generate": "generation",
-    "Generator": "generation",
+    "generate": "inference.generation",
+    "Generator": "inference.generation",
     "load": "models",
-    "Piecewise": "piecewise",
-    "Policy": "policy",
+    "Piecewise": "fits.piecewise",
+    "Policy": "policy.rules",
     "prepare": "compiler.prepare",
-    "profile": "profiling",
+    "profile": "analysis.profiling",
     "Session": "runtime.session",
     "show": "reports.terminal",
     "write_report": "reports.page",

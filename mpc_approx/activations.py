@@ -8,19 +8,21 @@ GELU, quick-GELU, SiLU and softplus spend 16 bytes more, so that their messages 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from mpc_approx.errors import UsageError
-from mpc_approx.fixed_point import Array
-from mpc_approx.kernels.elementwise import Activation, Divide, Power, SoftCap
-from mpc_approx.kernels.rows import Axes, along_rows, compact
-from mpc_approx.kernels.softmax import MAX_ROW, LogSoftmax, Softmax
-from mpc_approx.kernels.spans import visible_spans
-from mpc_approx.piecewise import as_floating
+from mpc_approx.fits.piecewise import as_floating
+from mpc_approx.kernels.activation import Activation, SoftCap
+from mpc_approx.kernels.elementwise import Divide
+from mpc_approx.kernels.log_softmax import LogSoftmax
+from mpc_approx.kernels.powers import Power
+from mpc_approx.kernels.rows import Axes
+from mpc_approx.kernels.softmax import Softmax
+from mpc_approx.kernels.softmax_axes import apply_softmax
 
 
 def _activate(function: str, x: Array) -> Array:
@@ -96,12 +98,12 @@ def _power(function: str, x: Array, domain: tuple[float, float]) -> Array:
     return Power(function, math.floor(math.log2(low)), math.ceil(math.log2(high)), choice="default")(as_floating(x))
 
 
-def swiglu(x: Array, y: Array = None) -> Array:
+def swiglu(x: Array, y: Array | None = None) -> Array:
     """silu(x)·y. Without `y`, the last axis of `x` is split in two: the gate, then the value."""
     return _gated(silu, x, y)
 
 
-def geglu(x: Array, y: Array = None) -> Array:
+def geglu(x: Array, y: Array | None = None) -> Array:
     """gelu(x)·y. Without `y`, the last axis of `x` is split in two: the gate, then the value."""
     return _gated(gelu, x, y)
 
@@ -119,7 +121,7 @@ def _gated(activation: Callable[[Array], Array], x: Array, y: Array) -> Array:
     return activation(x) * y
 
 
-def softmax(x: Array, axis: Axes = -1, where: Array = None, initial: object = None) -> Array:
+def softmax(x: Array, axis: Axes = -1, where: Array | None = None, initial: object = None) -> Array:
     """exp(x)/Σ exp(x), for any spread of scores and any mask value. Error 1e-3; 675 bytes on rows of 128.
 
     Args:
@@ -131,28 +133,6 @@ def softmax(x: Array, axis: Axes = -1, where: Array = None, initial: object = No
     return apply_softmax(lambda spans: Softmax(spans=spans, choice="default"), x, axis, where)
 
 
-def log_softmax(x: Array, axis: Axes = -1, where: Array = None, initial: object = None) -> Array:
+def log_softmax(x: Array, axis: Axes = -1, where: Array | None = None, initial: object = None) -> Array:
     """x − log Σ exp(x), with the arguments of `softmax`. Error 4e-3."""
     return apply_softmax(lambda _: LogSoftmax(choice="default"), x, axis, where)
-
-
-def apply_softmax(make: Callable[[tuple], Callable[..., Array]], x: Array, axis: Axes, where: Array) -> Array:
-    """Runs `make(spans)` on rows along `axis`."""
-    x = as_floating(x)
-    operands: Sequence[Array] = [x]
-    if where is not None:
-        library = jnp if isinstance(where, jax.core.Tracer) else np
-        shape = np.broadcast_shapes(x.shape, np.shape(where))
-        operands = [jnp.broadcast_to(x, shape), library.broadcast_to(library.asarray(where, bool), shape)]
-
-    def on_rows(scores: Array, *shown: Array) -> Array:
-        if scores.shape[-1] > MAX_ROW:
-            raise UsageError(f"Softmax takes up to {MAX_ROW} entries in a row, not {scores.shape[-1]}. Check the axis.")
-        if not scores.size:
-            return scores
-        if not shown or not isinstance(shown[0], np.ndarray):
-            return make(())(scores, *shown)
-        spans = visible_spans(shown[0]) if scores.ndim > 1 else ()
-        return make(spans)(scores, jnp.broadcast_to(compact(shown[0]), scores.shape))
-
-    return along_rows(on_rows, operands, axis)

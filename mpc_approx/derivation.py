@@ -11,10 +11,12 @@ from functools import partial
 import numpy as np
 from scipy import stats
 
-from mpc_approx import catalogue, files, fitting
-from mpc_approx.functions import FUNCTIONS
-from mpc_approx.piecewise import Piecewise
-from mpc_approx.solver.target import Function, Target
+from mpc_approx import fitting
+from mpc_approx.fits import catalogue
+from mpc_approx.fits.functions import FUNCTIONS
+from mpc_approx.fits.piecewise import Piecewise
+from mpc_approx.fits.solver.target import Function, Target
+from mpc_approx.support import files
 
 EVERYWHERE = (-math.inf, math.inf)
 

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mpc_approx.cost import NETWORKS, Cost
+from mpc_approx.circuit.cost import NETWORKS, Cost
+from mpc_approx.circuit.format import Format
+from mpc_approx.circuit.reals import Reals
 from mpc_approx.errors import UsageError, require_choice
-from mpc_approx.fixed_point import Format, Reals
-from mpc_approx.piecewise import MAX_DEGREE, MAX_PIECES, Piece, Piecewise, Scheme
-from mpc_approx.solver.bound import worst_error
-from mpc_approx.solver.polynomials import Interval
-from mpc_approx.solver.target import Frame, Function, Target
+from mpc_approx.fits.piecewise import MAX_DEGREE, MAX_PIECES, Piece, Piecewise, Scheme
+from mpc_approx.fits.solver.bound import worst_error
+from mpc_approx.fits.solver.polynomials import Interval
+from mpc_approx.fits.solver.target import Frame, Function, Target
 
 OBJECTIVES = ("bytes", "messages", *NETWORKS)
 Price = Callable[[Cost], tuple[float, float]]

@@ -1,218 +1,157 @@
-"""Redirects the functions of `jax.nn` and Flax's normalisation layers to our kernels, and undoes that.
-
-A redirected call becomes a *pending* kernel. Under `replacing`, a ledger decides it at once. Under `marking` it stays
-pending, for the compiler to decide when it sees the whole program.
-"""
+"""`approximate()`: puts the kernels and rewrites into an unedited model."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
-import inspect
-import itertools
-import threading
-from collections.abc import Callable, Iterator
+import sys
+import types
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax._src import config, pjit
-from jax._src.nn import functions as stock
 
-from mpc_approx import scopes
-from mpc_approx.activations import apply_softmax
-from mpc_approx.fixed_point import Array
-from mpc_approx.interception import Around, SharedPatches, swapped_attribute, swapped_code
-from mpc_approx.kernels.elementwise import Activation
-from mpc_approx.kernels.lookup import TakeAlong
-from mpc_approx.kernels.normalization import Normalize
-from mpc_approx.kernels.rows import along_rows
-from mpc_approx.kernels.softmax import LogSoftmax, Softmax
-from mpc_approx.ledger import Ledger
-from mpc_approx.primitive import Replacement, kernel_p
-
-# Taken from JAX's own module, because the public names may hold a user's patches.
-_NAMES = ("gelu", "silu", "sigmoid", "softplus", "mish", "softmax", "log_softmax")
-STOCK = {name: vars(stock)[name] for name in _NAMES if name in vars(stock)} | {"tanh": jax._src.numpy.ufuncs.tanh}
-_TAKE_ALONG_AXIS = jnp.take_along_axis
-_MARKING = object()
-
-_everywhere: list[tuple[Ledger, int]] = []
-_lock = threading.RLock()
-_thread = threading.local()
-
-# JAX's caches ignore patches, so a trace from outside would be reused inside, and the reverse. This setting is part of
-# every cache key and has no other effect on a CPU. Each activation gives it a value of its own.
-_CACHE_KEY = config.jax_xla_profile_version
-_cache_keys = itertools.count(1 << 20)
-_MARKING_KEY = next(_cache_keys)
-_key_outside = 0
+from mpc_approx.compiler import pipeline
+from mpc_approx.compiler.emit import emit
+from mpc_approx.compiler.graph import SECRET
+from mpc_approx.compiler.passes.choose import scope_name
+from mpc_approx.compiler.tracing import capture, redirect
+from mpc_approx.compiler.tracing.trace import (
+    is_array,
+    require_jax_function,
+    trace_function,
+    warn_of_public_weights,
+    with_arrays,
+)
+from mpc_approx.kernels.elementwise import cast
+from mpc_approx.policy.ledger import Ledger
+from mpc_approx.policy.rules import Policy, as_policy
+from mpc_approx.runtime import hooks
 
 
-def active_everywhere() -> Ledger | None:
-    return next((ledger for ledger, _ in _everywhere[::-1]), None)
+def approximate(policy: Policy | str | None = None) -> Approximation:
+    """Replaces costly and unsafe functions in any JAX code, as a context manager or as a wrapper.
+
+        with mpc_approx.approximate() as patched:
+            out = spu_device(forward)(ids, params)
+        print(patched.counts)
+
+        forward = mpc_approx.approximate()(forward)
+
+    Args:
+      policy: a `Policy`, or the name of a preset: "fast", "default" or "precise".
+    """
+    return Approximation(as_policy(policy))
 
 
-def is_marking() -> bool:
-    return _handler() is _MARKING
+class Approximation(Ledger):
+    """What `approximate()` returns. `counts` and `remaining` fill as programs are traced."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy)
+        self._exits: list[contextlib.ExitStack] = []
+        # Set if programs were handed on, to be traced and reported on after the block.
+        self._deferred = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Approximation, (self.policy,)
+
+    def __call__(self, function: Callable[..., Any]) -> Approximated:
+        require_jax_function(function)
+        return Approximated(function, self)
+
+    def __enter__(self) -> Approximation:
+        with contextlib.ExitStack() as stack:
+            if redirect.is_marking():  # Inside a function that is being rewritten: only say whose rules hold here.
+                self._deferred = True
+                stack.enter_context(jax.named_scope(scope_name(self)))
+            elif hooks.spu_is_tracing():
+                self._deferred = True
+                stack.enter_context(redirect.marking())
+                stack.enter_context(jax.named_scope(scope_name(self)))
+                hooks.before_next_lowering(self._rewrite_jaxpr)
+            else:
+                stack.enter_context(redirect.replacing(self))
+                stack.enter_context(_entry_points)
+            self._exits.append(stack.pop_all())
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self._exits.pop().close()
+        if error is None and not self._deferred:
+            self.warn_if_idle()
+
+    def _rewrite_jaxpr(self, closed: Any) -> Any:
+        """For a block inside the function that SPU traces. Code outside any block keeps its stock functions."""
+        outside = Ledger(Policy("exact", rewrites=self.policy.rewrites))
+        graph = pipeline.optimize(capture.from_jaxpr(closed, [SECRET] * len(closed.in_avals)), outside)
+        self.warn_if_idle()
+        return jax.make_jaxpr(lambda *arrays: emit(graph, arrays))(*closed.in_avals)
 
 
-def _handler() -> Any:
-    return getattr(_thread, "handler", None) or active_everywhere()
+class Approximated:
+    """A function under a policy. It can be pickled, and carries the policy along."""
+
+    def __init__(self, function: Callable[..., Any], approximation: Approximation, warns: bool = True) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.__name__ = getattr(function, "__name__", "approximated")
+        self.function, self.approximation, self._warns = function, approximation, warns
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return self.approximation.counts
+
+    @property
+    def remaining(self) -> dict[str, int]:
+        return self.approximation.remaining
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        # As a decorator we hold the function's name, under which `pickle` would look for the function.
+        if self.__module__ != "__main__" and getattr(sys.modules.get(self.__module__), self.__name__, None) is self:
+            return self.__name__
+        return Approximated, (self.function, self.approximation)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if redirect.is_marking():
+            with jax.named_scope(scope_name(self.approximation)):
+                if isinstance(outer := redirect.active_everywhere(), Approximation):
+                    outer._deferred = True
+                return self.function(*args, **kwargs)
+
+        # Under a trace, concrete arguments are constants, and known masks make cheaper programs.
+        for_spu = hooks.spu_is_tracing()
+        traced = (lambda leaf: isinstance(leaf, jax.core.Tracer)) if for_spu else is_array
+        flat, arrays = with_arrays(lambda a, k: self.function(*a, **k), (args, kwargs), traced)
+        trace = trace_function(flat, arrays, [SECRET] * len(arrays))
+        graph = pipeline.optimize(trace.graph, self.approximation)
+        if self._warns:
+            self.approximation.warn_if_idle()
+        if for_spu:  # Results stay in float32: rounding them to half would lose digits and save nothing.
+            warn_of_public_weights(trace.graph)
+            return trace.unflatten(emit(graph, [*arrays, *trace.closed_over]))
+
+        def with_kernels(*given: Any) -> Any:
+            with redirect.replacing_here(Ledger(self.approximation.policy)):
+                return flat(*given)
+
+        @jax.custom_jvp
+        def rewritten(*given: Any) -> Any:
+            return jax.tree.map(lambda y, like: cast(y, like.dtype), trace.unflatten(emit(graph, given)), trace.result)
+
+        # The graph has lost `stop_gradient` and custom rules, so derivatives come from the function itself.
+        rewritten.defjvp(functools.partial(jax.jvp, with_kernels))
+        return with_kernels(*arrays) if trace.closed_over else rewritten(*arrays)
 
 
-@contextlib.contextmanager
-def replacing(ledger: Ledger) -> Iterator[None]:
-    """Replaces functions on every thread, because SecretFlow traces on a thread of its own."""
-    global _key_outside
-    entry = ledger, next(_cache_keys)
-    with _patches:
-        with _lock:
-            _key_outside = _key_outside if _everywhere else _CACHE_KEY.value
-            _everywhere.append(entry)
-            jax.config.update("jax_xla_profile_version", entry[1])
-        try:
-            yield
-        finally:
-            with _lock:
-                _everywhere.remove(entry)
-                jax.config.update("jax_xla_profile_version", _everywhere[-1][1] if _everywhere else _key_outside)
+def _under_active_policy(function: Callable[..., Any], later: bool) -> Callable[..., Any]:
+    active = redirect.active_everywhere()
+    if not isinstance(active, Approximation):
+        return function
+    active._deferred |= later
+    return Approximated(function, active, warns=later)
 
 
-@contextlib.contextmanager
-def _on_this_thread(handler: Any, cache_key: int) -> Iterator[None]:
-    outer = getattr(_thread, "handler", None)
-    with _patches, _CACHE_KEY(cache_key):
-        _thread.handler = handler
-        try:
-            yield
-        finally:
-            _thread.handler = outer
-
-
-def replacing_here(ledger: Ledger) -> contextlib.AbstractContextManager[None]:
-    return _on_this_thread(ledger, next(_cache_keys))
-
-
-def marking() -> contextlib.AbstractContextManager[None]:
-    return _on_this_thread(_MARKING, _MARKING_KEY)
-
-
-def _decided(kernel: Replacement) -> Callable[..., Any]:
-    handler = _handler()
-    return handler.choose(kernel, scopes.module_path(scopes.names())) if isinstance(handler, Ledger) else kernel
-
-
-def _applies(x: Any) -> bool:
-    is_real = isinstance(x, float) or (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating))
-    return is_real and _handler() is not None
-
-
-def _gelu(original: Any, x: Array, approximate: bool = True) -> Array:
-    if not _applies(x):
-        return original(x, approximate)
-    return _decided(Activation("gelu" if approximate else "gelu_erf"))(jnp.asarray(x))
-
-
-def _softmax(original: Any, x: Array, axis: Any = -1, where: Array = None, *initial: Any, **named: Any) -> Array:
-    if not _applies(x):
-        return original(x, axis, where, *initial, **named)
-    return apply_softmax(lambda spans: _decided(Softmax(spans=spans)), x, axis, where)
-
-
-# The next three run inside a `jit`, whose trace is reused. They stay pending until `_call_jitted` sees each call.
-def _jitted_activation(name: str, original: Any, x: Array) -> Array:
-    return Activation(name)(x) if _applies(x) else original(x)
-
-
-def _log_softmax(original: Any, x: Array, axis: Any = -1, where: Array = None, *initial: Any, **named: Any) -> Array:
-    if not _applies(x):
-        return original(x, axis, where, *initial, **named)
-    return apply_softmax(lambda _: LogSoftmax(), x, axis, where)
-
-
-def _take_along_axis(
-    original: Any, arr: Array, indices: Array, axis: Any, mode: Any = None, *fill: Any, **named: Any
-) -> Array:
-    if not is_marking() or axis is None or mode or arr.ndim != indices.ndim or not arr.size:
-        return original(arr, indices, axis, mode, *fill, **named)
-    arr, indices = jnp.moveaxis(arr, axis, -1), jnp.moveaxis(indices, axis, -1)
-    outer = jnp.broadcast_shapes(arr.shape[:-1], indices.shape[:-1])
-    indices = jnp.where(indices < 0, indices + arr.shape[-1], indices)
-    return jnp.moveaxis(TakeAlong()(*(jnp.broadcast_to(x, (*outer, x.shape[-1])) for x in (arr, indices))), -1, axis)
-
-
-def _call_jitted(original: Any, *operands: Array, **params: Any) -> Any:
-    """Runs the trace of a jitted stock function step by step, so that each call is counted and meets its own rule."""
-    closed = params["jaxpr"]
-    if not isinstance(_handler(), Ledger) or not any(_is_pending(eqn) for eqn in closed.eqns):
-        return original(*operands, **params)
-    values = dict(zip((*closed.jaxpr.constvars, *closed.jaxpr.invars), (*closed.consts, *operands), strict=True))
-
-    def read(var: Any) -> Array:
-        return var.val if isinstance(var, jax.core.Literal) else values[var]
-
-    for eqn in closed.eqns:
-        arguments = [jnp.asarray(read(var)) for var in eqn.invars]
-        if _is_pending(eqn):
-            results = _decided(eqn.params["kernel"])(*arguments)
-        else:
-            functions, bind_params = eqn.primitive.get_bind_params(eqn.params)
-            results = eqn.primitive.bind(*functions, *arguments, **bind_params)
-        values.update(zip(eqn.outvars, jax.tree.leaves(results), strict=True))
-    return [read(var) for var in closed.jaxpr.outvars]
-
-
-def _is_pending(eqn: Any) -> bool:
-    return eqn.primitive is kernel_p and getattr(eqn.params["kernel"], "pending", False)
-
-
-def _compute_stats(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Flax computes a layer's statistics and then normalises. Notes what the first step was asked."""
-    mean, variance = original(*args, **kwargs)
-    call = inspect.signature(original).bind(*args, **kwargs)
-    call.apply_defaults()
-    _thread.statistics = (variance, call.arguments) if _handler() else None
-    return mean, variance
-
-
-def _normalize(original: Any, *args: Any, **kwargs: Any) -> Array:
-    """Normalises with our kernel, and leaves only the scale and the bias to Flax."""
-    call = inspect.signature(original).bind(*args, **kwargs)
-    variance, asked = getattr(_thread, "statistics", None) or (None, dict[str, Any]())
-    _thread.statistics = None
-    given = call.arguments
-    ordinary = variance is given["var"] and asked["x"] is given["x"] and _applies(given["x"])
-    if (
-        ordinary
-        and asked.get("mask") is None
-        and asked["axis_name"] is None
-        and not isinstance(given["epsilon"], jax.Array)
-    ):
-        x = jnp.asarray(given["x"])
-        kernel = _decided(Normalize(bool(asked["use_mean"]), float(given["epsilon"])))
-        y = along_rows(kernel, [x.astype(jnp.promote_types(x.dtype, jnp.float32))], asked["axes"])
-        ones = jnp.ones_like(variance)
-        given.update(x=y.astype(x.dtype), mean=jnp.zeros_like(ones), var=ones, epsilon=0.0)
-    return original(*call.args, **call.kwargs)
-
-
-def _scope_name(original: Any, module: Any, method: Any) -> str:
-    return scopes.MODULE + "/".join(module.path) if _handler() and module.scope else original(module, method)
-
-
-def _all_patches() -> Iterator[contextlib.AbstractContextManager[None]]:
-    special: dict[str, Around] = {"gelu": _gelu, "softmax": _softmax, "log_softmax": _log_softmax}
-    for name, function in STOCK.items():
-        yield swapped_code(inspect.unwrap(function), special.get(name) or functools.partial(_jitted_activation, name))
-    yield swapped_code(inspect.unwrap(_TAKE_ALONG_AXIS), _take_along_axis)
-    yield swapped_attribute(pjit.pjit_p, "bind", _call_jitted)
-    yield swapped_attribute(importlib.import_module("flax.linen.module"), "_derive_profiling_name", _scope_name)
-    for api in "linen", "nnx":
-        layers = inspect.getmodule(importlib.import_module(f"flax.{api}").LayerNorm)
-        yield swapped_attribute(layers, "_compute_stats", _compute_stats)
-        yield swapped_attribute(layers, "_normalize", _normalize)
-
-
-_patches = SharedPatches(_all_patches)
+_entry_points = hooks.entry_points(*(functools.partial(_under_active_policy, later=later) for later in (False, True)))

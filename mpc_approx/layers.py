@@ -10,18 +10,18 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from mpc_approx.errors import UsageError
-from mpc_approx.fixed_point import Array
+from mpc_approx.fits.piecewise import as_floating
 from mpc_approx.kernels.elementwise import cast
 from mpc_approx.kernels.lookup import Embed
 from mpc_approx.kernels.normalization import Normalize
 from mpc_approx.kernels.rows import normalize_axes
 from mpc_approx.kernels.selection import Argmax, TopK
-from mpc_approx.piecewise import as_floating
 
 
-def layer_norm(x: Array, scale: Array = None, bias: Array = None, epsilon: float = 1e-5) -> Array:
+def layer_norm(x: Array, scale: Array | None = None, bias: Array | None = None, epsilon: float = 1e-5) -> Array:
     """(x − mean)/√(variance + epsilon)·scale + bias along the last axis.
 
     Error 2e-3, relative above 1, for deviations from 0.03 to 10,000, while a row's squared deviations sum to under
@@ -30,7 +30,7 @@ def layer_norm(x: Array, scale: Array = None, bias: Array = None, epsilon: float
     return _normalize(x, scale, bias, epsilon, centre=True)
 
 
-def rms_norm(x: Array, scale: Array = None, epsilon: float = 1e-5) -> Array:
+def rms_norm(x: Array, scale: Array | None = None, epsilon: float = 1e-5) -> Array:
     """x/√(mean(x²) + epsilon)·scale along the last axis, with the range, error and cost of `layer_norm`."""
     return _normalize(x, scale, None, epsilon, centre=False)
 

@@ -11,13 +11,13 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from mpc_approx import files
 from mpc_approx.errors import UsageError, require_choice
-from mpc_approx.generation import Generator, Progress
+from mpc_approx.inference.generation import Generator, Progress
 from mpc_approx.models import load
-from mpc_approx.recipes import read_policy
+from mpc_approx.policy.recipes import read_policy
 from mpc_approx.runtime.cluster import ROLES, Cluster
 from mpc_approx.runtime.session import Session
+from mpc_approx.support import files
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import pytest
 
 import mpc_approx
 from mpc_approx import party
-from mpc_approx.cost import Cost
+from mpc_approx.circuit.cost import Cost
 from mpc_approx.runtime import certificates
 from mpc_approx.runtime.cluster import ROLES
 

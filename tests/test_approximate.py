@@ -15,7 +15,8 @@ from spu.utils import simulation
 from transformers.modeling_flax_utils import ACT2FN
 
 import mpc_approx
-from mpc_approx import ApproximationWarning, Policy, RunError, UsageError, activations, approximate, published
+from mpc_approx import ApproximationWarning, Policy, RunError, UsageError, activations, approximate
+from mpc_approx.policy import published
 
 X = np.linspace(-4, 4, 33, dtype=np.float32)
 OURS, STOCK = np.asarray(activations.gelu(X)), np.asarray(jax.nn.gelu(X))

@@ -9,7 +9,7 @@ import pytest
 
 import mpc_approx
 from mpc_approx import Policy, check
-from mpc_approx.quality import language
+from mpc_approx.analysis.quality import language
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(4, 16)).astype(np.float32)

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mpc_approx import Piecewise, UsageError, files, versions
+from mpc_approx import Piecewise, UsageError
+from mpc_approx.support import files, versions
 
 ROOT = Path(__file__).parent.parent
 

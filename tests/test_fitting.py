@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mpc_approx
-from mpc_approx import Piecewise, Policy, UsageError, catalogue, derivation
+from mpc_approx import Piecewise, Policy, UsageError, derivation
+from mpc_approx.fits import catalogue
 
 FIXTURES = Path(__file__).with_name("fixtures")
 

@@ -13,9 +13,9 @@ import transformers
 from scipy import special, stats
 
 import mpc_approx
-from mpc_approx import memory
-from mpc_approx.decoding import Decoder, Job
-from mpc_approx.generation import make_request
+from mpc_approx.inference.decoding import Decoder, Job
+from mpc_approx.inference.generation import make_request
+from mpc_approx.runtime import memory
 
 PROMPTS = ["w1 w2 w3 w4", "w9", "w5 w40"]
 

@@ -108,10 +108,10 @@ def assert_everything_is_right(run, tolerance=2.5e-3):
 
 
 @pytest.mark.parametrize(
-    "engine", [("aby3", 128), ("aby3", 64, 22), ("aby3", 64, 16), ("semi2k",), ("cheetah",)], ids=str
+    "settings", [("aby3", 128), ("aby3", 64, 22), ("aby3", 64, 16), ("semi2k",), ("cheetah",)], ids=str
 )
-def test_other_rings_and_protocols(other_spu, engine):
-    assert_everything_is_right(other_spu(*engine), 4e-3 if engine[-1] == 16 else 2.5e-3)
+def test_other_rings_and_protocols(other_spu, settings):
+    assert_everything_is_right(other_spu(*settings), 4e-3 if settings[-1] == 16 else 2.5e-3)
 
 
 def test_64_bit_mode(spu):

@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 
 import mpc_approx
 from mpc_approx import Policy, UsageError, layers
+from mpc_approx.circuit.reals import Reals
 from mpc_approx.compiler import emit, hoist, pipeline
 from mpc_approx.compiler.prepare import trace_model
-from mpc_approx.fixed_point import Reals
-from mpc_approx.functions import FUNCTIONS
+from mpc_approx.fits.functions import FUNCTIONS
+from mpc_approx.fits.piecewise import Line, Piece, Piecewise
 from mpc_approx.kernels.fused import fuse
-from mpc_approx.ledger import Ledger
-from mpc_approx.piecewise import Line, Piece, Piecewise
+from mpc_approx.policy.ledger import Ledger
 from mpc_approx.runtime.shorten import shortened
 
 RANDOM = np.random.default_rng(0)

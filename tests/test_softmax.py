@@ -8,8 +8,9 @@ from hypothesis.extra import numpy as arrays
 from scipy import special
 
 import mpc_approx
-from mpc_approx import activations, published
-from mpc_approx.runtime.engine import Engine
+from mpc_approx import activations
+from mpc_approx.circuit.settings import SpuSettings
+from mpc_approx.policy import published
 
 MASKS = np.array([-np.inf, np.finfo(np.float32).min, -65504, -1e9, -1e4], np.float32)
 
@@ -32,7 +33,7 @@ def test_tutorial_softmax_fails_on_spu_and_ours_passes(spu, random):
     x = random.normal(size=(5, 8, 8)).astype(np.float32) + np.where(np.tri(8), 0, MASKS[:, None, None])
     exact = special.softmax(x, -1)
     np.testing.assert_allclose(published.tutorial_softmax(x), exact, atol=1e-5)
-    with mpc_approx.Session(engine=Engine(exp_squarings=5)) as session:
+    with mpc_approx.Session(settings=SpuSettings(exp_squarings=5)) as session:
         assert np.abs(session(published.tutorial_softmax)(x) - exact).max((1, 2)).min() > 0.1
         assert np.abs(session(activations.softmax)(x) - exact).max() <= 1e-3
 

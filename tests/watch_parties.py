@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 import mpc_approx
-from mpc_approx.decoding import Decoder, Job
+from mpc_approx.inference.decoding import Decoder, Job
 
 PROMPT = "w11 w52 w33 w24 w45"
 

@@ -9,10 +9,11 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from mpc_approx import __version__, versions
+from mpc_approx import __version__
 from mpc_approx.cli import calibrate, certificate, check, fit, generate, party, profile
 from mpc_approx.cli.common import say
 from mpc_approx.errors import ApproximationWarning, RunError, UsageError
+from mpc_approx.support import versions
 
 COMMANDS = (generate, fit, calibrate, check, profile, party, certificate)
 

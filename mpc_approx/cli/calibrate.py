@@ -21,11 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from mpc_approx import files
+    from mpc_approx.support import files
 
     files.require_writable(options.save)
     text = files.read_text(options.text)
-    from mpc_approx import calibration, models
+    from mpc_approx import models
+    from mpc_approx.analysis import calibration
     from mpc_approx.reports import tables, terminal
 
     result = calibration.calibrate_model(models.load(options.model), text)

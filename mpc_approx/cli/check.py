@@ -45,12 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from mpc_approx import files
+    from mpc_approx.support import files
 
     files.require_writable(options.html)
     prompts, text = common.prompts(options), options.text and files.read_text(options.text)
     from mpc_approx import models
-    from mpc_approx.quality.language import check_model
+    from mpc_approx.analysis.quality.language import check_model
 
     names = ("tokens", "length", "rows", "policy", "spu", "half", "half_blocks", "max_kl", "ring_bits", "fraction_bits")
     result = check_model(models.load(options.model), prompts, text, **{name: getattr(options, name) for name in names})

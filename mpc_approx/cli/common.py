@@ -53,7 +53,7 @@ def add_prompts(parser: argparse.ArgumentParser) -> None:
 
 
 def prompts(options: argparse.Namespace) -> list[str]:
-    from mpc_approx import files
+    from mpc_approx.support import files
 
     return [*options.prompt, *(files.read_lines(options.prompts) if options.prompts else ())]
 

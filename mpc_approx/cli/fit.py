@@ -52,8 +52,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from mpc_approx import expressions, files, fitting, frontier
+    from mpc_approx import fitting
+    from mpc_approx.analysis import frontier
+    from mpc_approx.fits import expressions
     from mpc_approx.reports import tables, terminal
+    from mpc_approx.support import files
 
     files.require_writable(options.save, options.export, options.plot)
     if options.plot:

@@ -50,8 +50,8 @@ def run(options: argparse.Namespace) -> None:
         raise UsageError('The prompt is empty. Give some text, as in: mpc-approx generate "Once upon a time"')
     with common.progress(options.quiet, bar=not options.stream) as progress:
         progress("Loading the model", 0, options.tokens)
-        from mpc_approx.generation import Generator
-        from mpc_approx.recipes import read_policy
+        from mpc_approx.inference.generation import Generator
+        from mpc_approx.policy.recipes import read_policy
 
         policy = read_policy(options.policy)
         with Generator(

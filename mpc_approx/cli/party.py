@@ -45,7 +45,8 @@ def run(options: argparse.Namespace) -> None:
     from mpc_approx.runtime.cluster import Cluster
 
     cluster = None if local else Cluster.load(options.cluster)
-    from mpc_approx import generation, models, party
+    from mpc_approx import models, party
+    from mpc_approx.inference import generation
 
     name = cluster.model if cluster else options.model or common.DEFAULT_MODEL
     model = models.load(name)

@@ -24,8 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from mpc_approx import files, models
-    from mpc_approx.profiling import profile_model
+    from mpc_approx import models
+    from mpc_approx.analysis.profiling import profile_model
+    from mpc_approx.support import files
 
     files.require_writable(options.html)
     names = ("length", "batch", "policy", "baseline", "measure", "ring_bits", "fraction_bits")

@@ -6,11 +6,12 @@ import functools
 import math
 from typing import Any
 
-from mpc_approx.compiler import capture, host
+from mpc_approx.circuit.cost import Cost, price, secret_slice_price
+from mpc_approx.circuit.primitive import Kernel
+from mpc_approx.circuit.settings import SpuSettings
+from mpc_approx.compiler import clear
 from mpc_approx.compiler.graph import Node
-from mpc_approx.cost import Cost, price, secret_slice_price
-from mpc_approx.primitive import Kernel
-from mpc_approx.runtime.engine import Engine
+from mpc_approx.compiler.tracing import capture
 
 # Stock SPU 0.9.5 with a 64-bit ring: bytes per secret element, and messages. `benchmarks/kernels.py` measures them.
 STOCK = {
@@ -28,19 +29,19 @@ _EQUALITY_TO_INT = Cost(224, 3)
 _MAX_WITH_INDEX = Cost(821, 39)
 
 
-def node_cost(node: Node, engine: Engine) -> Cost:
+def node_cost(node: Node, settings: SpuSettings) -> Cost:
     if not node.is_secret or node.result or not node.inputs:
         return Cost()
     if node.kernel:
         operands = tuple(x.aval for x in node.inputs), tuple(x.is_secret for x in node.inputs)
-        return _kernel_cost(node.kernel, *operands, engine.format.ring_bits)
+        return _kernel_cost(node.kernel, *operands, settings.format.ring_bits)
     if node.op in capture.CONTROL_FLOW:  # A `while` counts once, because shapes do not say how long it runs.
         bodies: list[Any] = []
         capture.map_bodies(node.params, lambda body: bodies.append(body) or body)  # type: ignore[func-returns-value]
-        once = sum((node_cost(step, engine) for body in bodies for step in body.nodes), Cost())
+        once = sum((node_cost(step, settings) for body in bodies for step in body.nodes), Cost())
         return once.repeated(node.params.get("length", 1))
-    cost = _stock_cost(node, engine)
-    return Cost(cost.bytes * engine.format.ring_bits / 64, cost.messages)
+    cost = _stock_cost(node, settings)
+    return Cost(cost.bytes * settings.format.ring_bits / 64, cost.messages)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,7 +51,7 @@ def _kernel_cost(kernel: Kernel, avals: tuple[Any, ...], secret: tuple[bool, ...
 
 def origin(node: Node) -> Node:
     """The node before any moves."""
-    return origin(node.inputs[0]) if node.op in host.MOVES else node
+    return origin(node.inputs[0]) if node.op in clear.MOVES else node
 
 
 def is_whole(node: Node) -> bool:
@@ -63,7 +64,7 @@ def is_whole(node: Node) -> bool:
     )
 
 
-def _stock_cost(node: Node, engine: Engine) -> Cost:
+def _stock_cost(node: Node, settings: SpuSettings) -> Cost:
     op, first, last = node.op, node.inputs[0], node.inputs[-1]
     float_product = price("multiply") + price("truncate")
     if op in ("mul", "dot_general", "conv_general_dilated"):
@@ -80,10 +81,10 @@ def _stock_cost(node: Node, engine: Engine) -> Cost:
         each = float_product.repeated(max(power.bit_length() + power.bit_count() - 2, 0))
         return (each + Cost(*STOCK["div"]) if node.params["y"] < 0 else each).stacked(node.size)
     if op in ("exp", "expm1"):
-        return (price("truncate") + float_product.repeated(engine.exp_squarings)).stacked(node.size)
+        return (price("truncate") + float_product.repeated(settings.exp_squarings)).stacked(node.size)
     if op == "div" and node.is_float and not last.is_secret:
         return price("truncate").stacked(node.size)
-    if op == "div" and node.is_float and engine.invert_before_broadcast and last.size < node.size:
+    if op == "div" and node.is_float and settings.invert_before_broadcast and last.size < node.size:
         return Cost(*STOCK["div"]).stacked(last.size) + Cost(float_product.bytes * node.size)
     if op in ("and", "or") and first.is_secret and last.is_secret:
         return _BIT_TIMES_BIT.stacked(node.size)

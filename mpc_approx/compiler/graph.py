@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mpc_approx import scopes
-from mpc_approx.compiler import host
+from mpc_approx.circuit.primitive import Kernel, kernel_p
+from mpc_approx.compiler import clear
 from mpc_approx.kernels.rows import compact
-from mpc_approx.primitive import Kernel, kernel_p
+from mpc_approx.support import scopes
 
 WEIGHT, SECRET, PUBLIC = "weight", "secret", "public"
 # Marks what a primitive that we do not know has touched, so that nothing evaluates it ahead of time.
@@ -106,7 +106,7 @@ class Node:
         return values[0].item() if np.isrealobj(values) and np.all(values == values[0]) else None
 
     def apply_on_host(self, operands: Sequence[np.ndarray]) -> np.ndarray:
-        return host.apply(self.primitive, operands, self.params, self.aval, self.result)
+        return clear.apply(self.primitive, operands, self.params, self.aval, self.result)
 
     def apply(self, operands: Sequence[Any]) -> list[Any]:
         """All results of the node's primitive, in JAX."""
@@ -146,7 +146,7 @@ class Builder:
 
     def make(self, primitive: Any, inputs: Sequence[Node], params: dict[str, Any], aval: Any, result: int = 0) -> Node:
         sources = frozenset().union(
-            *(node.sources for node in inputs), [] if host.knows(primitive, aval) else [_FOREIGN]
+            *(node.sources for node in inputs), [] if clear.knows(primitive, aval) else [_FOREIGN]
         )
         place: dict[str, Any] = {"scopes": self.like.scopes, "part_of": self.like.part_of} if self.like else {}
         node = Node(primitive.name, tuple(inputs), params, aval.shape, aval.dtype, sources, primitive, result, **place)

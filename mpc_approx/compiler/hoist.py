@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from mpc_approx.compiler import host
+from mpc_approx.compiler import clear
 from mpc_approx.compiler.graph import WEIGHT, Graph, Node, in_order
 from mpc_approx.kernels.matmul import Matmul
 
 # These cost nothing on SPU, and often depend on the input's length. Left there, one set of shares serves any length.
-_FREE = {*host.MOVES, "add", "sub", "neg", "concatenate", "gather", "pad", "select_n"}
+_FREE = {*clear.MOVES, "add", "sub", "neg", "concatenate", "gather", "pad", "select_n"}
 
 
 def hoist(graph: Graph) -> tuple[dict[str, Node], Graph]:

@@ -11,43 +11,51 @@ import jax
 import numpy as np
 
 from mpc_approx.compiler import hoist, pipeline
-from mpc_approx.compiler.choose import scope_name
 from mpc_approx.compiler.emit import emit
 from mpc_approx.compiler.graph import PUBLIC, SECRET, WEIGHT, Graph, Node
+from mpc_approx.compiler.passes.choose import scope_name
+from mpc_approx.compiler.tracing.trace import (
+    Trace,
+    is_array,
+    require_jax_function,
+    trace_function,
+    warn_of_public_weights,
+    with_arrays,
+)
 from mpc_approx.errors import UsageError
-from mpc_approx.ledger import Ledger
-from mpc_approx.policy import Policy, as_policy
+from mpc_approx.policy.ledger import Ledger
+from mpc_approx.policy.rules import Policy, as_policy
 
 # What `run` emits is final. If an outer `approximate()` sees it, this keeps that from choosing again.
 _FINAL = Ledger(Policy("exact"))
 
 
 def shapes_of(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if pipeline.is_array(x) else x, tree)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else x, tree)
 
 
 def trace_model(
     function: Callable[..., Any], weights: Any, inputs: tuple[Any, ...], public: Collection[int] = ()
-) -> pipeline.Trace:
+) -> Trace:
     """Traces `function(weights, *inputs)`. The weights come first among the graph's inputs."""
-    pipeline.require_jax_function(function)
+    require_jax_function(function)
     roles = [WEIGHT, *(PUBLIC if i in public else SECRET for i in range(len(inputs)))]
-    counts = [sum(map(pipeline.is_array, jax.tree.leaves(argument))) for argument in (weights, *inputs)]
-    flat, arrays = pipeline.with_arrays(function, (weights, *inputs))
-    return pipeline.trace(flat, arrays, np.repeat(roles, counts).tolist())
+    counts = [sum(map(is_array, jax.tree.leaves(argument))) for argument in (weights, *inputs)]
+    flat, arrays = with_arrays(function, (weights, *inputs))
+    return trace_function(flat, arrays, np.repeat(roles, counts).tolist())
 
 
 @dataclass(frozen=True)
 class Plan:
     """The two halves of a function, for inputs of one shape."""
 
-    trace: pipeline.Trace
+    trace: Trace
     shared: dict[str, Node]
     graph: Graph
     ledger: Ledger
 
     def derive(self, weights: Any, names: Collection[str] | None = None) -> Iterator[tuple[str, np.ndarray]]:
-        leaves = list(filter(pipeline.is_array, jax.tree.leaves(weights)))
+        leaves = list(filter(is_array, jax.tree.leaves(weights)))
         for name in self.shared if names is None else names:
             value = hoist.compute(self.shared[name], leaves)
             if not np.isfinite(value).all():
@@ -73,10 +81,10 @@ class Program:
         # A Python number is traced as the array that it will be on SPU, so that it never becomes a constant.
         inputs = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, int | float) else x, inputs)
         leaves, tree = jax.tree.flatten(inputs)
-        key = tree, *((x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) if pipeline.is_array(x) else x for x in leaves)
+        key = tree, *((x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) if is_array(x) else x for x in leaves)
         if key not in self._plans:
             trace, ledger = trace_model(self.function, self.weights, inputs, self.public), Ledger(self.policy)
-            pipeline.warn_of_public_weights(trace.graph)
+            warn_of_public_weights(trace.graph)
             self._plans[key] = Plan(trace, *hoist.hoist(pipeline.optimize(trace.graph, ledger)), ledger)
         return self._plans[key]
 

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from mpc_approx.fixed_point import Fixed
-from mpc_approx.piecewise import Piecewise
+from mpc_approx.circuit.fixed import Fixed
+from mpc_approx.fits.piecewise import Piecewise
 
 
 @dataclass(frozen=True)

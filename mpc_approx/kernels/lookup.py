@@ -8,11 +8,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from mpc_approx.cost import Cost, price, secret_slice_price
-from mpc_approx.fixed_point import Array, Fixed, concatenate
+from mpc_approx.circuit.cost import Cost, price, secret_slice_price
+from mpc_approx.circuit.fixed import Fixed, concatenate
+from mpc_approx.circuit.primitive import Replacement
 from mpc_approx.kernels.matmul import weighted_rows
-from mpc_approx.primitive import Replacement
 
 _BIT = price("compare") + price("convert_bit")
 

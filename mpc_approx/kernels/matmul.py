@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from mpc_approx.fixed_point import Array, Fixed, truncate_together
+from mpc_approx.circuit.fixed import Fixed
+from mpc_approx.circuit.primitive import Kernel
+from mpc_approx.circuit.together import truncate_together
 from mpc_approx.kernels.spans import Span, from_blocks, to_blocks
-from mpc_approx.primitive import Kernel
 
 # Merging g products saves messages but multiplies local work by g. These bound the multiply-adds that the last saved
 # message may cost, and the size of the merged operand.

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from mpc_approx.fixed_point import Array, Fixed, concatenate, reciprocal_factors, truncate_together
+from mpc_approx.circuit.fixed import Fixed, concatenate
+from mpc_approx.circuit.format import reciprocal_factors
+from mpc_approx.circuit.primitive import Replacement
+from mpc_approx.circuit.together import truncate_together
 from mpc_approx.kernels.matmul import weighted_rows
 from mpc_approx.kernels.octaves import Octaves
-from mpc_approx.primitive import Replacement
 
 # Squares are summed over x/_SHRINK, which lifts the default ring's limit on their sum from 2^26 to 2^38.
 _SHRINK_BITS = 6

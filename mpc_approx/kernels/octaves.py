@@ -7,16 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mpc_approx import catalogue
-from mpc_approx.fixed_point import (
-    MAX_SHIFT,
-    Fixed,
-    concatenate,
-    intervals,
-    negative_together,
-    sum_of_products,
-    together,
-)
+from mpc_approx.circuit.fixed import Fixed, concatenate, intervals
+from mpc_approx.circuit.format import MAX_SHIFT
+from mpc_approx.circuit.together import negative_together, sum_of_products, together
+from mpc_approx.fits import catalogue
 
 POWERS = {"reciprocal": -1.0, "rsqrt": -0.5}
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from jax import Array
 
 from mpc_approx.errors import UsageError
-from mpc_approx.fixed_point import Array
 
 Axes = int | Sequence[int] | None
 

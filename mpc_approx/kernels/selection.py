@@ -8,13 +8,14 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from mpc_approx.fixed_point import Array, Fixed, concatenate, negative_together
+from mpc_approx.circuit.fixed import Fixed, concatenate
+from mpc_approx.circuit.primitive import Replacement
+from mpc_approx.circuit.together import negative_together
 from mpc_approx.kernels.lookup import one_hot
 from mpc_approx.kernels.matmul import stacked_matmul, weighted_rows
 from mpc_approx.kernels.tournament import first_maximum, maxima
-from mpc_approx.primitive import Replacement
 
 # Long rows first play in groups of this size without carrying indices, which saves a product per entry.
 _GROUP = 16

@@ -1,4 +1,4 @@
-"""Softmax and its logarithm along the last axis."""
+"""Softmax along the last axis."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from mpc_approx import catalogue
-from mpc_approx.fixed_point import Array, Fixed, together, truncate_together
+from mpc_approx.circuit.fixed import Fixed
+from mpc_approx.circuit.primitive import Replacement
+from mpc_approx.circuit.together import together, truncate_together
+from mpc_approx.fits import catalogue
 from mpc_approx.kernels.octaves import Octaves, reciprocal_by_iteration
 from mpc_approx.kernels.spans import Span, from_blocks, to_blocks
 from mpc_approx.kernels.tournament import maxima
-from mpc_approx.primitive import Replacement
 
 MAX_ROW = 2**20
 # Finite in float32, and so is its difference from any score. SPU saturates it.
@@ -40,12 +40,12 @@ class Softmax(Replacement):
     def mixed_axes(self) -> int:
         return 2 if self.spans else 1
 
-    def exact(self, x: Array, where: Array = None) -> Array:
+    def exact(self, x: Array, where: Array | None = None) -> Array:
         exps = jnp.exp(self._shifted(x, where))
-        return _hide(exps / exps.sum(-1, keepdims=True), where, 0)
+        return hide(exps / exps.sum(-1, keepdims=True), where, 0)
 
     def _shifted(self, x: Array, where: Array) -> Array:
-        x = _hide(x, where, -jnp.inf)
+        x = hide(x, where, -jnp.inf)
         shifted = x - lax.stop_gradient(x.max(-1, keepdims=True))
         return shifted if self.scale == 1 else shifted * self.scale
 
@@ -58,7 +58,7 @@ class Softmax(Replacement):
         def reciprocal(total: Fixed) -> Fixed:
             if x.shape[-1] <= _SHORT_ROW and self.choice != "precise":
                 return reciprocal_by_iteration(total, x.shape[-1])
-            octaves = _octaves(total, x.shape[-1])
+            octaves = total_octaves(total, x.shape[-1])
             return (octaves.of_mantissa("reciprocal") * octaves.pick(lambda e: boost * 2.0**-e)).truncated
 
         blocks = together(lambda e, r: (e * r * (1 / boost)).truncated, exps, together(reciprocal, totals))
@@ -85,30 +85,10 @@ class Softmax(Replacement):
         return change if self.scale == 1 else change * self.scale
 
 
-@dataclass(frozen=True)
-class LogSoftmax(Softmax):
-    @property
-    def name(self) -> str:
-        return "log_softmax"
-
-    def exact(self, x: Array, where: Array = None) -> Array:
-        shifted = self._shifted(x, where)
-        return _hide(shifted - jnp.log(jnp.exp(shifted).sum(-1, keepdims=True)), where, -jnp.inf)
-
-    def circuit(self, x: Fixed, where: Fixed | None = None) -> Fixed:
-        (top,), (exps,) = self._exponentials(x, where)
-        y = x - top - _octaves(exps.sum(keepdims=True), x.shape[-1]).log()
-        return y if where is None else where.gate(y) + (1 - where).gate(-np.inf)
-
-    def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:
-        change = tangents[0] - (Softmax(choice=self.choice)(*operands) * tangents[0]).sum(-1, keepdims=True)
-        return _hide(change, operands[1] if len(operands) > 1 else None, 0)
-
-
-def _octaves(total: Fixed, row: int) -> Octaves:
+def total_octaves(total: Fixed, row: int) -> Octaves:
     """The row's maximum contributes 1 to the total, and no entry more."""
     return Octaves(total, 0, max(math.ceil(math.log2(row)), 1))
 
 
-def _hide(x: Array, where: Array, fill: float) -> Array:
+def hide(x: Array, where: Array, fill: float) -> Array:
     return x if where is None else jnp.where(where, x, fill)

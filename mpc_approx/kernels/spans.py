@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mpc_approx.fixed_point import Fixed, concatenate
+from mpc_approx.circuit.fixed import Fixed, concatenate
 
 # Rows `start:stop` are hidden outside the columns `first:last`. No spans at all mean that nothing is.
 Span = tuple[int, int, int, int]

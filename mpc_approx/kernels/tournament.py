@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from mpc_approx.cost import Cost, price
-from mpc_approx.fixed_point import Fixed, concatenate, together
+from mpc_approx.circuit.cost import Cost, price
+from mpc_approx.circuit.fixed import Fixed, concatenate
+from mpc_approx.circuit.together import together
 
 
 def maxima(blocks: Sequence[Fixed]) -> list[Fixed]:

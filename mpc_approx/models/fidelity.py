@@ -15,7 +15,7 @@ import numpy as np
 from flax import traverse_util
 
 from mpc_approx.errors import UsageError
-from mpc_approx.interception import swapped_attribute
+from mpc_approx.support.interception import swapped_attribute
 
 # Settings that do not change a forward pass, or that this module takes care of.
 _HARMLESS = re.compile(

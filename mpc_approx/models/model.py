@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpc_approx import versions
 from mpc_approx.errors import UsageError, require_choice
 from mpc_approx.models import checkpoint, fidelity
+from mpc_approx.support import versions
 
 DTYPES = ("float32", "float16", "bfloat16")
 MAX_BATCH = 256

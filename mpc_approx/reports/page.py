@@ -8,9 +8,9 @@ from typing import Any
 
 import jinja2
 
-from mpc_approx import files
 from mpc_approx.reports import plots, tables
 from mpc_approx.reports.terminal import plain
+from mpc_approx.support import files
 
 
 def write_report(result: Any, path: files.PathLike, title: str = "") -> None:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from mpc_approx import files
 from mpc_approx.errors import require_choice
+from mpc_approx.support import files
 
 if TYPE_CHECKING:
-    from mpc_approx.frontier import Point
+    from mpc_approx.analysis.frontier import Point
 
 _GREY, _BLUE = "#9aa3ad", "#1f6fb2"
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mpc_approx.calibration import Calibration
-    from mpc_approx.frontier import Point
-    from mpc_approx.profiling import Profile, Usage
-    from mpc_approx.quality import Check
+    from mpc_approx.analysis.calibration import Calibration
+    from mpc_approx.analysis.frontier import Point
+    from mpc_approx.analysis.profiling import Profile, Usage
+    from mpc_approx.analysis.quality import Check
 
 
 @dataclass(frozen=True)

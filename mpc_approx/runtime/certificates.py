@@ -9,8 +9,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from mpc_approx import files
 from mpc_approx.errors import UsageError
+from mpc_approx.support import files
 
 
 def create(name: str, folder: files.PathLike = ".", days: int = 365) -> tuple[Path, Path]:

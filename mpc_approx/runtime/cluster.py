@@ -9,8 +9,8 @@ from pathlib import Path
 
 import tomli
 
-from mpc_approx import files
 from mpc_approx.errors import UsageError
+from mpc_approx.support import files
 
 # In the order of their ranks.
 ROLES = ("owner", "client", "helper")

@@ -17,9 +17,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mpc_approx.circuit.settings import SpuSettings
 from mpc_approx.errors import RunError, spu_reason
 from mpc_approx.runtime import spu_compiler
-from mpc_approx.runtime.engine import Engine
 
 
 class Compilation:
@@ -30,19 +30,19 @@ class Compilation:
     """
 
     def __init__(
-        self, engine: Engine, function: Callable[..., Any], arguments: Sequence[Any], public: Sequence[bool]
+        self, settings: SpuSettings, function: Callable[..., Any], arguments: Sequence[Any], public: Sequence[bool]
     ) -> None:
         from spu import libspu
 
         hlo, self.result = _trace(function, arguments)
-        settings = "".join("p" if flag else "s" for flag in public), str(engine.invert_before_broadcast)
+        flags = "".join("p" if flag else "s" for flag in public), str(settings.invert_before_broadcast)
         stack = contextlib.ExitStack()
         self._end = weakref.finalize(self, stack.close)
         # Files, unlike pipes, never make either side wait.
         source, self._output, self._errors = map(stack.enter_context, (tempfile.TemporaryFile() for _ in range(3)))  # noqa: SIM115
         source.write(hlo)
         source.seek(0)
-        command = [sys.executable, "-S", spu_compiler.__file__, libspu.__file__, *settings]
+        command = [sys.executable, "-S", spu_compiler.__file__, libspu.__file__, *flags]
         self._process = stack.enter_context(
             subprocess.Popen(command, stdin=source, stdout=self._output, stderr=self._errors, start_new_session=True)
         )

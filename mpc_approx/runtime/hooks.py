@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src.interpreters import mlir
 
-from mpc_approx.interception import SharedPatches, swapped_attribute
+from mpc_approx.support.interception import SharedPatches, swapped_attribute
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 

@@ -21,12 +21,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpc_approx.cost import Cost
+from mpc_approx.circuit.cost import Cost
+from mpc_approx.circuit.format import Format
+from mpc_approx.circuit.settings import SpuSettings
 from mpc_approx.errors import RunError
-from mpc_approx.fixed_point import Format
 from mpc_approx.runtime.cluster import ROLES, Cluster
 from mpc_approx.runtime.compilation import Compilation
-from mpc_approx.runtime.engine import Engine
 
 # SPU allocates a new array at each step. Keeping freed memory, in huge pages, spares it most page faults.
 ALLOCATOR = (
@@ -71,12 +71,12 @@ class Session:
         ring_bits: int = 64,
         fraction_bits: int = 0,
         *,
-        engine: Engine | None = None,
+        settings: SpuSettings | None = None,
         cluster: Cluster | None = None,
         role: str = "",
         key: str = "",
     ) -> None:
-        self.engine = engine or Engine(protocol, Format(ring_bits, fraction_bits))
+        self.settings = settings or SpuSettings(protocol, Format(ring_bits, fraction_bits))
         self.roles = (role,) if cluster else ROLES
         self.cost, self.seconds = Cost(), 0.0
         self._names, self._garbage = (f"v{i}" for i in itertools.count()), list[str]()
@@ -86,7 +86,7 @@ class Session:
         # The child finds the same packages as we do, and none in the working folder that we would not.
         start = (
             f"import runpy, sys; sys.path[:] = {sys.path!r}; "
-            "runpy.run_module('mpc_approx.runtime.host', run_name='__main__')"
+            "runpy.run_module('mpc_approx.runtime.worker', run_name='__main__')"
         )
         self.process = subprocess.Popen(
             [sys.executable, "-c", start, str(theirs.fileno()), scratch],
@@ -99,7 +99,7 @@ class Session:
         )
         theirs.close()
         self.abort = weakref.finalize(self, _end, self.process, scratch)
-        self._post("start", self.engine, cluster, role, key)
+        self._post("start", self.settings, cluster, role, key)
 
     def __enter__(self) -> Session:
         return self
@@ -129,7 +129,7 @@ class Session:
 
     def expect(self, elements: int) -> None:
         """Lets the child get memory ready for this many shared values, while we do other things."""
-        self._post("reserve", elements * len(self.roles) * self.engine.format.ring_bits / 4)
+        self._post("reserve", elements * len(self.roles) * self.settings.format.ring_bits / 4)
 
     def share_each(self, arrays: Iterable[Any], source: str, public: bool = False) -> list[Shared]:
         """As `share`, for arrays that are made one at a time."""
@@ -148,7 +148,7 @@ class Session:
         """Starts compiling for arguments like these, which are trees of `Shared` or, for secrets, of shapes."""
         public = [getattr(leaf, "public", False) for leaf in jax.tree.leaves(arguments)]
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), arguments)
-        return Compilation(self.engine, function, shapes, public)
+        return Compilation(self.settings, function, shapes, public)
 
     def run(self, program: Compilation, *arguments: Any) -> Any:
         if program.digest not in self._installed:

@@ -1,0 +1,1 @@
+"""The jobs that examine a program: `check`, `profile` and `calibrate`."""

@@ -1,0 +1,1 @@
+"""Finds the functions that have kernels, however they are written."""

@@ -1,0 +1,57 @@
+"""The worst error that an approximation can have on SPU."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+from jax import Array
+
+from mpc_approx.circuit.emulation import Emulation
+from mpc_approx.circuit.fixed import Fixed
+from mpc_approx.circuit.format import Format
+from mpc_approx.fits.piecewise import Piecewise
+from mpc_approx.fits.solver.target import Target
+
+Circuit = Callable[[Fixed], Fixed]
+
+
+class _Nudged(Emulation):
+    """Rounds constants as SPU does. Truncations are exact, but for one, which is off by the most it can be."""
+
+    def __init__(self, format: Format, nudged: int | None) -> None:
+        super().__init__(format, np)
+        self.nudged, self.truncations = nudged, 0
+
+    def truncate(self, data: Array) -> Array:
+        self.truncations += 1
+        return self.overflow(data) + self.format.ulp * (self.truncations == self.nudged)
+
+    def evaluate(self, circuit: Circuit, x: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return self.store(circuit(self.load(x)), np.float64)
+
+
+def error_bound(fit: Piecewise, target: Target, x: np.ndarray, circuit: Circuit | None = None) -> np.ndarray:
+    """At each of the rising points x: the error of the rounded coefficients, plus every truncation at its worst."""
+    plain, circuit = _Nudged(target.format, None), circuit or fit.circuit
+    y = plain.evaluate(circuit, x)
+    noise = sum(np.abs(_Nudged(target.format, i + 1).evaluate(circuit, x) - y) for i in range(plain.truncations))
+    # Encoding moves the input by up to one ulp. The smaller slope to a neighbour ignores jumps between pieces.
+    slopes = np.abs(np.diff(y) / np.diff(x))
+    slope = np.minimum(np.append(slopes, slopes[-1]), np.insert(slopes, 0, slopes[0]))
+    position = x if fit.symmetry == "none" else np.abs(x)
+    float32_rounding = np.abs(y) * 2.0**-23 * ((position >= fit.breaks[0]) & (position <= fit.breaks[-1]))
+    error = np.abs(y - target(x)) + noise + slope * target.format.ulp + float32_rounding
+    return error / target.scale(x)
+
+
+def worst_error(fit: Piecewise, target: Target, circuit: Circuit | None = None) -> float:
+    ulp, count = target.format.ulp, 2048 // len(fit.pieces) + 64
+    parts = [np.linspace(a - ulp, b + ulp, count) for a, b in itertools.pairwise(fit.breaks)]
+    parts += [np.array(fit.breaks) + shift * ulp for shift in (-2, 0, 2)]
+    x = np.concatenate([*parts, *(-part for part in parts if fit.symmetry != "none"), target.grid[::3]])
+    x = np.unique(np.round(x / ulp) * ulp)
+    bounds = error_bound(fit, target, x[(x >= target.low) & (x <= target.high)], circuit)
+    return float(np.nan_to_num(bounds, nan=np.inf).max())

@@ -1,0 +1,1 @@
+"""The jobs that run a model on SPU."""

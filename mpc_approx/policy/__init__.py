@@ -1,0 +1,1 @@
+"""Which approximation goes where, and the published ones that we compare with."""

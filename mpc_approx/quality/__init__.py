@@ -1,5 +1,0 @@
-"""Whether a model's output on SPU is right, and if not, where it went wrong."""
-
-from mpc_approx.quality.checking import Check, check
-
-__all__ = ["Check", "check"]

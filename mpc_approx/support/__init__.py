@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of secure computation: files, versions, patches and scope names."""
