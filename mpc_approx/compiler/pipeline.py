@@ -56,8 +56,8 @@ def optimize(graph: Graph, ledger: Ledger, rewrites: Sequence[Rewrite] = REWRITE
             bodies[id(node.params)] = capture.map_bodies(node.params, lambda body: optimize(body, ledger, rewrites))
         return builder.make(node.primitive, node.inputs, bodies[id(node.params)], node.aval, node.result)
 
-    # A recipe for stock SPU must leave hand-written code as it is, to cost and to fail as it really would.
-    read = simplify if ledger.policy.is_for_stock_spu else recognize
+    # A baseline must leave hand-written code as it is, to cost and to fail as it really would.
+    read = simplify if ledger.baseline else recognize
     graph = choose(read(graph.rewritten(optimize_bodies)), ledger)
     for rewrite in rewrites if ledger.policy.rewrites else ():
         graph = rewrite(graph)
