@@ -16,7 +16,8 @@ def test_an_operation_that_spu_lacks_is_named_and_the_session_goes_on(spu):
     np.testing.assert_allclose(spu.session(jnp.square)(X), X * X, atol=1e-4)
 
 
-def test_compiling_runs_in_the_background_and_ends_when_dropped(spu):
+def test_compiling_runs_in_the_background_and_ends_when_dropped(spu, monkeypatch):
+    monkeypatch.setenv("MPC_APPROX_CACHE", "")
     before = set(psutil.Process().children())
     program = spu.session.compile(layers.layer_norm, X)
     (compiler,) = set(psutil.Process().children()) - before

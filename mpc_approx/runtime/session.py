@@ -26,7 +26,7 @@ from mpc_approx.circuit.format import Format
 from mpc_approx.circuit.settings import SpuSettings
 from mpc_approx.errors import RunError
 from mpc_approx.runtime.cluster import ROLES, Cluster
-from mpc_approx.runtime.compilation import Compilation
+from mpc_approx.runtime.compilation import SpuProgram
 
 # SPU allocates a new array at each step. Keeping freed memory, in huge pages, spares it most page faults.
 ALLOCATOR = (
@@ -144,13 +144,13 @@ class Session:
         self._post("share", {handle.name: (handle.shape, handle.dtype) for handle in handles}, source, public)
         return handles
 
-    def compile(self, function: Callable[..., Any], *arguments: Any) -> Compilation:
+    def compile(self, function: Callable[..., Any], *arguments: Any) -> SpuProgram:
         """Starts compiling for arguments like these, which are trees of `Shared` or, for secrets, of shapes."""
         public = [getattr(leaf, "public", False) for leaf in jax.tree.leaves(arguments)]
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), arguments)
-        return Compilation(self.settings, function, shapes, public)
+        return SpuProgram(self.settings, function, shapes, public)
 
-    def run(self, program: Compilation, *arguments: Any) -> Any:
+    def run(self, program: SpuProgram, *arguments: Any) -> Any:
         if program.digest not in self._installed:
             self._post("install", program.digest, program.text)
             self._installed.add(program.digest)

@@ -28,7 +28,7 @@ from mpc_approx.circuit.settings import SpuSettings
 from mpc_approx.errors import RunError, UsageError, spu_reason
 from mpc_approx.runtime import links
 from mpc_approx.runtime.cluster import ROLES, Cluster
-from mpc_approx.runtime.compilation import Compilation
+from mpc_approx.runtime.compilation import SpuProgram
 from mpc_approx.runtime.shorten import shortened
 
 # Sharing holds about ten copies of an array for a moment, so large ones go in parts.
@@ -58,6 +58,9 @@ class Worker:
         ranks = [self._link.rank] if self._link else range(settings.parties)
 
         config = settings.runtime_config()
+        if not settings.baseline:
+            # Cheetah's default is a quicksort, whose opened comparisons show ties. The others default to this one.
+            config.sort_method = libspu.RuntimeConfig.SortMethod.SORT_RADIX
         if not cluster:
             # Parties that share a machine keep its cores busy anyway. One thread each also keeps stock operations
             # clear of the race that `circuit.format.MAX_BITS_AT_ONCE` describes.
@@ -100,7 +103,7 @@ class Worker:
             for part, span in parts.items():
                 self._share(part, None if array is None else array.reshape(-1)[span], source, public)
             shapes = [jax.ShapeDtypeStruct((span.stop - span.start,), dtype) for span in parts.values()]
-            join = Compilation(self._settings, functools.partial(_joined, shape), shapes, [False] * len(parts))
+            join = SpuProgram(self._settings, functools.partial(_joined, shape), shapes, [False] * len(parts))
             self._execute(join.text.encode(), list(parts), [name])
             self.drop(list(parts))
 

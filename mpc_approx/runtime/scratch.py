@@ -1,0 +1,29 @@
+"""The temporary folder, which holds programs while they compile, SPU's log and its sockets."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+
+from mpc_approx.errors import RunError
+
+_REMEDY = "Free some space, or set TMPDIR to a folder on another disk."
+_ALMOST_NOTHING = 2**20
+
+
+@contextlib.contextmanager
+def explained_failures() -> Iterator[None]:
+    """Gives a plain message for a failure to write temporary files."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write temporary files: {error.strerror}. {_REMEDY}") from None
+
+
+def require_space() -> None:
+    """Call it after another process has failed: on a full disk, that one may not even have been able to say why."""
+    folder = tempfile.gettempdir()
+    if shutil.disk_usage(folder).free < _ALMOST_NOTHING:
+        raise RunError(f"The disk that holds {folder} is full. {_REMEDY}")
