@@ -1,32 +1,145 @@
-"""Finds reads at secret indices, and one-hots."""
+"""Finds reads and writes at secret indices, which SPU's own would leak, and one-hots."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import math
+
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from mpc_approx.compiler import clear
 from mpc_approx.compiler.graph import Builder, Graph, Node
-from mpc_approx.compiler.passes.simplify import gathers_rows, unbroadcast
-from mpc_approx.kernels.lookup import Embed, OneHot
+from mpc_approx.compiler.indexing import Read, Windows, Write
+from mpc_approx.compiler.passes.simplify import unbroadcast
+from mpc_approx.compiler.tracing.capture import inline_function
+from mpc_approx.kernels.lookup import OneHot
+
+_SCATTERS = ("scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max")
+# The operands of each indexing primitive that hold its indices.
+_INDICES = {
+    "gather": slice(1, 2),
+    "dynamic_slice": slice(1, None),
+    "dynamic_update_slice": slice(2, None),
+    **dict.fromkeys(_SCATTERS, slice(1, 2)),
+}
+
+
+def has_secret_index(node: Node) -> bool:
+    return node.op in _INDICES and any(index.is_secret for index in node.inputs[_INDICES[node.op]])
 
 
 def recognize_indexing(graph: Graph) -> Graph:
-    return graph.rewritten(_primitive)
+    """Makes pending kernels, which the policy then counts."""
+    return graph.rewritten(lambda builder, node: _one_hot(builder, node) or _indexing(None, builder, node))
 
 
-def _primitive(builder: Builder, node: Node) -> Node | None:
-    if not node.is_secret or not node.inputs or not node.size:
+def hide_secret_indices(graph: Graph) -> Graph:
+    """Replaces what is left once the policy has chosen. Secrecy is not a choice, so this holds under "exact" too."""
+    if not any(map(has_secret_index, graph.nodes)):
+        return graph
+    return graph.rewritten(functools.partial(_indexing, "default"))
+
+
+def _one_hot(builder: Builder, node: Node) -> Node | None:
+    """(ids[..., None] == arange(n)).astype(dtype)"""
+    if node.op != "convert_element_type" or node.inputs[0].op != "eq":
         return None
-    x = node.inputs[0]
-    if node.op == "gather" and gathers_rows(node) and node.inputs[1].is_secret:
-        table, ids = builder.reshape(x, (x.shape[0], x.size // x.shape[0])), node.inputs[1]
-        return builder.reshape(
-            builder.kernel(Embed(not x.is_secret), table, builder.reshape(ids, ids.shape[:-1])), node.shape
-        )
-    if node.op == "convert_element_type" and node.dtype != bool and node.shape:
-        for ids, places in (x.inputs, x.inputs[::-1]) if x.op == "eq" else ():
-            ids, counting = unbroadcast(ids), np.arange(node.shape[-1])
-            fits = ids.shape == (*node.shape[:-1], 1) and jnp.issubdtype(ids.dtype, jnp.integer)
-            if fits and places.is_constant and np.all(places.value == counting):
-                return builder.kernel(OneHot(node.shape[-1], node.dtype), builder.reshape(ids, ids.shape[:-1]))
+    if not node.is_secret or node.dtype == bool or not node.shape or not node.size:
+        return None
+    for ids, places in node.inputs[0].inputs, node.inputs[0].inputs[::-1]:
+        ids = unbroadcast(ids)
+        is_column = ids.shape == (*node.shape[:-1], 1) and jnp.issubdtype(ids.dtype, jnp.integer)
+        if is_column and places.is_constant and np.all(places.value == np.arange(node.shape[-1])):
+            return builder.kernel(OneHot(node.shape[-1], node.dtype), builder.reshape(ids, ids.shape[:-1]))
     return None
+
+
+def _indexing(choice: str | None, builder: Builder, node: Node) -> Node | None:
+    if node.op not in _INDICES or node.is_constant:
+        return None
+    if not node.size:
+        return builder.literal(np.zeros(node.shape, node.dtype))
+    if node.op == "gather":
+        return _gather(choice, builder, node)
+    if not has_secret_index(node):
+        return None
+    if node.op in _SCATTERS:
+        return _scatter(choice, builder, node)
+    return _dynamic_window(choice, builder, node)
+
+
+def _gather(choice: str | None, builder: Builder, node: Node) -> Node | None:
+    (operand, indices), numbers = node.inputs, node.params["dimension_numbers"]
+    windows = Windows(
+        tuple(node.params["slice_sizes"]), numbers.start_index_map, numbers.offset_dims, numbers.collapsed_slice_dims
+    )
+    windows = _with_known_columns(windows, operand, indices)
+    if windows.varying and not indices.is_secret:  # With no varying axis, a gather only moves elements.
+        return None
+    fill = node.params["fill_value"] if node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP else None
+    if fill is not None:
+        # The ring has no NaN, which is the default for floats. There the index is clamped, which costs nothing.
+        fill = None if math.isnan(fill) else np.asarray(fill, node.dtype).item()
+    return inline_function(builder, Read(windows, fill, not operand.is_secret, choice), operand, indices)[0]
+
+
+def _scatter(choice: str | None, builder: Builder, node: Node) -> Node | None:
+    (operand, indices, updates), numbers = node.inputs, node.params["dimension_numbers"]
+    if node.op == "scatter" and node.params["update_jaxpr"] is not None:  # `.at[].apply`, which the audit refuses.
+        return None
+    if not updates.size:
+        return operand
+    lengths = iter(updates.shape[axis] for axis in numbers.update_window_dims)
+    sizes = tuple(1 if axis in numbers.inserted_window_dims else next(lengths) for axis in range(len(operand.shape)))
+    windows = Windows(
+        sizes, numbers.scatter_dims_to_operand_dims, numbers.update_window_dims, numbers.inserted_window_dims
+    )
+    clip = node.params["mode"] == lax.GatherScatterMode.CLIP
+    write = Write(_with_known_columns(windows, operand, indices), node.op, clip, node.params["unique_indices"], choice)
+    return inline_function(builder, write, *node.inputs)[0]
+
+
+def _dynamic_window(choice: str | None, builder: Builder, node: Node) -> Node:
+    """`dynamic_slice` and `dynamic_update_slice` are a gather and a scatter of one window, which they clip."""
+    operand, is_read = node.inputs[0], node.op == "dynamic_slice"
+    window = node if is_read else node.inputs[1]
+    starts = node.inputs[_INDICES[node.op]]
+    axes = tuple(axis for axis, size in enumerate(window.shape) if size < operand.shape[axis])
+    if not axes or not window.size:
+        return window if not is_read and window.size else operand
+    indices = builder.bind(lax.concatenate_p, *(builder.reshape(starts[axis], (1,)) for axis in axes), dimension=0)
+    windows = Windows(window.shape, axes, tuple(range(len(window.shape))), ())
+    if is_read:
+        read = Read(_with_known_columns(windows, operand, indices), None, not operand.is_secret, choice)
+        return inline_function(builder, read, operand, indices)[0]
+    return inline_function(builder, Write(windows, "scatter", True, True, choice), operand, indices, window)[0]
+
+
+def _with_known_columns(windows: Windows, operand: Node, indices: Node) -> Windows:
+    """Notes the columns that need no lookup, because they hold one number or count along an axis."""
+    batched: dict[int, int] = {}
+    fixed: dict[int, int] = {}
+    for axis, column in zip(windows.columns, np.moveaxis(_known_entries(indices), -1, 0), strict=True):
+        first, last_start = column.flat[0], operand.shape[axis] - windows.sizes[axis]
+        if np.all(column == first) and 0 <= first <= last_start:
+            fixed[axis] = int(first)
+        elif windows.sizes[axis] == 1:
+            for along, counting in enumerate(np.indices(column.shape, sparse=True)):
+                is_free = along not in batched.values() and counting.size == operand.shape[axis]
+                if is_free and np.all(column == counting):
+                    batched[axis] = along
+    return dataclasses.replace(windows, batched=tuple(batched.items()), fixed=tuple(fixed.items()))
+
+
+def _known_entries(node: Node) -> np.ndarray:
+    """The value of an array of indices, with NaN wherever it depends on an input."""
+    if node.is_constant:
+        return node.value.astype(np.float64)
+    if node.op in clear.MOVES:
+        return clear.move(node.op, _known_entries(node.inputs[0]), node.params, node.shape)
+    if node.op == "concatenate":
+        return np.concatenate([_known_entries(part) for part in node.inputs], node.params["dimension"])
+    return np.broadcast_to(np.nan, node.shape)
