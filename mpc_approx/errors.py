@@ -8,6 +8,18 @@ class UsageError(ValueError):
     """Bad input. The message names the cause and the remedy."""
 
 
+class UnsupportedError(UsageError):
+    """An operation that would leak, fail or come out wrong on SPU."""
+
+    def __init__(self, operation: str, layer: str, problem: str, remedy: str) -> None:
+        super().__init__(operation, layer, problem, remedy)
+        self.operation, self.layer, self.problem, self.remedy = operation, layer, problem, remedy
+
+    def __str__(self) -> str:
+        place = f"in {self.layer!r}" if self.layer else "at the top level"
+        return f"The operation {self.operation} {place} {self.problem}. {self.remedy}"
+
+
 class RunError(RuntimeError):
     """A secure run could not start or finish."""
 

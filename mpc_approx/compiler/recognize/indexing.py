@@ -6,18 +6,18 @@ import dataclasses
 import functools
 import math
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from mpc_approx.compiler import clear
 from mpc_approx.compiler.graph import Builder, Graph, Node
 from mpc_approx.compiler.indexing import Read, Windows, Write
-from mpc_approx.compiler.passes.simplify import unbroadcast
+from mpc_approx.compiler.patterns import Rule, broadcast, op, rewrite, rule, var
 from mpc_approx.compiler.tracing.capture import inline_function
 from mpc_approx.kernels.lookup import OneHot
 
 _SCATTERS = ("scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max")
+_DYNAMIC = ("dynamic_slice", "dynamic_update_slice")
 # The operands of each indexing primitive that hold its indices.
 _INDICES = {
     "gather": slice(1, 2),
@@ -33,62 +33,55 @@ def has_secret_index(node: Node) -> bool:
 
 def recognize_indexing(graph: Graph) -> Graph:
     """Makes pending kernels, which the policy then counts."""
-    return graph.rewritten(lambda builder, node: _one_hot(builder, node) or _indexing(None, builder, node))
+    return rewrite(graph, _one_hot, *indexing_rules(None))
 
 
-def hide_secret_indices(graph: Graph) -> Graph:
-    """Replaces what is left once the policy has chosen. Secrecy is not a choice, so this holds under "exact" too."""
-    if not any(map(has_secret_index, graph.nodes)):
-        return graph
-    return graph.rewritten(functools.partial(_indexing, "default"))
+def indexing_rules(choice: str | None) -> list[Rule]:
+    """Rules that replace all indexing at secret indices by kernels with this choice."""
+    at_secret_indices = op(_INDICES).where(has_secret_index)
+    return [
+        Rule(at_secret_indices.where(lambda node: not node.size), _nothing),
+        Rule(op("gather", role="secret").where(lambda node: node.size), functools.partial(_gather, choice)),
+        Rule(op(_SCATTERS).where(has_secret_index), functools.partial(_scatter, choice)),
+        Rule(op(_DYNAMIC).where(has_secret_index), functools.partial(_dynamic_window, choice)),
+    ]
 
 
-def _one_hot(builder: Builder, node: Node) -> Node | None:
+_EQUALS_PLACE = op("eq", broadcast(var("ids", dtype="int", role="secret")), var("places", role="constant"))
+
+
+@rule(op("convert_element_type", _EQUALS_PLACE))
+def _one_hot(builder: Builder, root: Node, ids: Node, places: Node) -> Node | None:
     """(ids[..., None] == arange(n)).astype(dtype)"""
-    if node.op != "convert_element_type" or node.inputs[0].op != "eq":
+    if not root.shape or not root.size or ids.shape != (*root.shape[:-1], 1):
         return None
-    if not node.is_secret or node.dtype == bool or not node.shape or not node.size:
+    if not np.all(places.value == np.arange(root.shape[-1])):
         return None
-    for ids, places in node.inputs[0].inputs, node.inputs[0].inputs[::-1]:
-        ids = unbroadcast(ids)
-        is_column = ids.shape == (*node.shape[:-1], 1) and jnp.issubdtype(ids.dtype, jnp.integer)
-        if is_column and places.is_constant and np.all(places.value == np.arange(node.shape[-1])):
-            return builder.kernel(OneHot(node.shape[-1], node.dtype), builder.reshape(ids, ids.shape[:-1]))
-    return None
+    return builder.kernel(OneHot(root.shape[-1], root.dtype), builder.reshape(ids, ids.shape[:-1]))
 
 
-def _indexing(choice: str | None, builder: Builder, node: Node) -> Node | None:
-    if node.op not in _INDICES or node.is_constant:
-        return None
-    if not node.size:
-        return builder.literal(np.zeros(node.shape, node.dtype))
-    if node.op == "gather":
-        return _gather(choice, builder, node)
-    if not has_secret_index(node):
-        return None
-    if node.op in _SCATTERS:
-        return _scatter(choice, builder, node)
-    return _dynamic_window(choice, builder, node)
+def _nothing(builder: Builder, root: Node) -> Node:
+    return builder.literal(np.zeros(root.shape, root.dtype))
 
 
-def _gather(choice: str | None, builder: Builder, node: Node) -> Node | None:
-    (operand, indices), numbers = node.inputs, node.params["dimension_numbers"]
+def _gather(choice: str | None, builder: Builder, root: Node) -> Node | None:
+    (operand, indices), numbers = root.inputs, root.params["dimension_numbers"]
     windows = Windows(
-        tuple(node.params["slice_sizes"]), numbers.start_index_map, numbers.offset_dims, numbers.collapsed_slice_dims
+        tuple(root.params["slice_sizes"]), numbers.start_index_map, numbers.offset_dims, numbers.collapsed_slice_dims
     )
     windows = _with_known_columns(windows, operand, indices)
     if windows.varying and not indices.is_secret:  # With no varying axis, a gather only moves elements.
         return None
-    fill = node.params["fill_value"] if node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP else None
+    fill = root.params["fill_value"] if root.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP else None
     if fill is not None:
         # The ring has no NaN, which is the default for floats. There the index is clamped, which costs nothing.
-        fill = None if math.isnan(fill) else np.asarray(fill, node.dtype).item()
+        fill = None if math.isnan(fill) else np.asarray(fill, root.dtype).item()
     return inline_function(builder, Read(windows, fill, not operand.is_secret, choice), operand, indices)[0]
 
 
-def _scatter(choice: str | None, builder: Builder, node: Node) -> Node | None:
-    (operand, indices, updates), numbers = node.inputs, node.params["dimension_numbers"]
-    if node.op == "scatter" and node.params["update_jaxpr"] is not None:  # `.at[].apply`, which the audit refuses.
+def _scatter(choice: str | None, builder: Builder, root: Node) -> Node | None:
+    (operand, indices, updates), numbers = root.inputs, root.params["dimension_numbers"]
+    if root.op == "scatter" and root.params["update_jaxpr"] is not None:  # `.at[].apply`, which the audit refuses.
         return None
     if not updates.size:
         return operand
@@ -97,16 +90,16 @@ def _scatter(choice: str | None, builder: Builder, node: Node) -> Node | None:
     windows = Windows(
         sizes, numbers.scatter_dims_to_operand_dims, numbers.update_window_dims, numbers.inserted_window_dims
     )
-    clip = node.params["mode"] == lax.GatherScatterMode.CLIP
-    write = Write(_with_known_columns(windows, operand, indices), node.op, clip, node.params["unique_indices"], choice)
-    return inline_function(builder, write, *node.inputs)[0]
+    clip = root.params["mode"] == lax.GatherScatterMode.CLIP
+    write = Write(_with_known_columns(windows, operand, indices), root.op, clip, root.params["unique_indices"], choice)
+    return inline_function(builder, write, *root.inputs)[0]
 
 
-def _dynamic_window(choice: str | None, builder: Builder, node: Node) -> Node:
+def _dynamic_window(choice: str | None, builder: Builder, root: Node) -> Node:
     """`dynamic_slice` and `dynamic_update_slice` are a gather and a scatter of one window, which they clip."""
-    operand, is_read = node.inputs[0], node.op == "dynamic_slice"
-    window = node if is_read else node.inputs[1]
-    starts = node.inputs[_INDICES[node.op]]
+    operand, is_read = root.inputs[0], root.op == "dynamic_slice"
+    window = root if is_read else root.inputs[1]
+    starts = root.inputs[_INDICES[root.op]]
     axes = tuple(axis for axis, size in enumerate(window.shape) if size < operand.shape[axis])
     if not axes or not window.size:
         return window if not is_read and window.size else operand

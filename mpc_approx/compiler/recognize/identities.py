@@ -1,0 +1,101 @@
+"""Primitives that stock SPU gets wrong, written with others that have kernels or that it gets right."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from mpc_approx.compiler.graph import Builder, Graph, Node
+from mpc_approx.compiler.patterns import broadcast, op, rewrite, rule, scalar, var
+from mpc_approx.compiler.tracing.capture import inline_function
+
+# From here up, √(x² ± 1) is x to six digits. Below it, x² fits the ring.
+_LARGE = 1024
+
+
+def apply_identities(graph: Graph) -> Graph:
+    return rewrite(graph, _hyperbolic, _running_logsumexp, _sign_bit, _logical_shift, _narrow_integer)
+
+
+def _sinh(x: Array) -> Array:
+    grown = jnp.expm1(jnp.stack([x, -x]))
+    return (grown[0] - grown[1]) / 2
+
+
+def _cosh(x: Array) -> Array:
+    return jnp.exp(jnp.stack([x, -x]) - math.log(2)).sum(0)
+
+
+def _asinh(x: Array) -> Array:
+    size = jnp.abs(x)
+    square = jnp.square(jnp.minimum(size, _LARGE))
+    root_less_one = jnp.where(size < _LARGE, square / (1 + jnp.sqrt(1 + square)), size - 1)
+    return jnp.sign(x) * jnp.log1p(size + root_less_one)
+
+
+def _acosh(x: Array) -> Array:
+    excess = jnp.minimum(x, _LARGE) - 1
+    return jnp.log1p(x - 1 + jnp.where(x < _LARGE, jnp.sqrt(excess * (excess + 2)), x))
+
+
+def _atanh(x: Array) -> Array:
+    logs = jnp.log1p(jnp.stack([x, -x]))
+    return (logs[0] - logs[1]) / 2
+
+
+_HYPERBOLIC: dict[str, Callable[[Array], Array]] = {
+    "sinh": _sinh, "cosh": _cosh, "asinh": _asinh, "acosh": _acosh, "atanh": _atanh,
+}  # fmt: skip
+
+
+@rule(op(_HYPERBOLIC, var("x"), dtype="float", role="activation"))
+def _hyperbolic(builder: Builder, root: Node, x: Node) -> Node:
+    """XLA would expand these after our rewrites, into stock exponentials and logarithms."""
+    return inline_function(builder, _HYPERBOLIC[root.op], x)[0]
+
+
+@rule(op("cumlogsumexp", var("x"), dtype="float", role="activation"))
+def _running_logsumexp(builder: Builder, root: Node, x: Node) -> Node:
+    scan = functools.partial(
+        lax.associative_scan, jnp.logaddexp, reverse=root.params["reverse"], axis=root.params["axis"]
+    )
+    return inline_function(builder, scan, x)[0]
+
+
+@rule(op("shift_right_arithmetic", op("bitcast_convert_type", var("x", dtype="float", role="secret")), 31))
+def _sign_bit(builder: Builder, root: Node, x: Node) -> Node:
+    """How `jnp.signbit` and `jnp.copysign` read a sign. SPU holds no IEEE bits."""
+    return inline_function(builder, lambda x: -(x < 0).astype(root.dtype), x)[0]
+
+
+@rule(op("shift_right_logical", var("x", role="secret"), broadcast(scalar("places"))))
+def _logical_shift(builder: Builder, root: Node, x: Node, places: int) -> Node | None:
+    """SPU shifts a whole ring element, whose sign fills more bits than the dtype has."""
+    width = jnp.iinfo(root.dtype).bits
+    if not jnp.issubdtype(root.dtype, jnp.signedinteger) or not 0 <= places < width:
+        return None
+    shifted = inline_function(builder, lambda x: (x >> places) & (2 ** (width - places) - 1), x)[0] if places else x
+    return builder.broadcast(shifted, root.shape)
+
+
+_MAY_OVERFLOW = ("add", "sub", "neg", "mul", "shift_left", "dot_general", "reduce_sum", "cumsum", "integer_pow", "not")
+
+
+@rule(op((*_MAY_OVERFLOW, "convert_element_type"), dtype="int", role="activation"))
+def _narrow_integer(builder: Builder, root: Node) -> Node | None:
+    """Integers of 8 and 16 bits wrap round, which they would not in SPU's ring."""
+    limits, source = jnp.iinfo(root.dtype), root.inputs[0]
+    if limits.bits > 16:
+        return None
+    if root.op == "convert_element_type" and (source.is_float or np.can_cast(source.dtype, root.dtype)):
+        return None
+
+    def wrapped(y: Array) -> Array:
+        return (((y.astype(np.int32) - limits.min) & (2**limits.bits - 1)) + limits.min).astype(root.dtype)
+
+    return inline_function(builder, wrapped, root)[0]

@@ -1,0 +1,78 @@
+"""What stock SPU leaks, lacks or gets wrong is replaced, or refused while tracing."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import jax.scipy.stats
+import models_for_tests
+import numpy as np
+import pytest
+from jax import lax
+
+import mpc_approx
+from mpc_approx import Policy, UsageError, approximate
+
+X = np.eye(4, dtype=np.float32) + 0.25
+
+
+def grouped_gradient(x):
+    layer = nn.Conv(4, (2,), feature_group_count=2, use_bias=False)
+    return jax.grad(lambda w: layer.apply({"params": {"kernel": w}}, x).sum())(x.reshape(2, 2, 4))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (jnp.tan, "tan in 'head'.*mpc_approx.fit"),
+        (jnp.linalg.eigh, "eigh in 'head'"),
+        (lambda x: jnp.fft.fft(x).real, "fft in 'head'.*matrix"),
+        (lambda x: jax.scipy.stats.chi2.sf(x, 3), "igammac in 'head'"),
+        (jnp.linalg.inv, "in 'head' is not known to be right and secret"),
+        (grouped_gradient, "grouped convolution"),
+        (lambda x: lax.bitcast_convert_type(x, np.int32), "no IEEE bits"),
+        (lambda x: x.at[x.argmax(0)].apply(jnp.negative), "scatter in 'head' would give away its secret indices"),
+    ],
+)
+def test_refusals_name_the_operation_the_layer_and_a_remedy(function, message):
+    scoped = jax.named_scope("head")(function)
+    with pytest.raises(UsageError, match=message):
+        approximate()(scoped)(X)
+    with pytest.raises(UsageError, match=message):
+        mpc_approx.prepare(lambda _, x: scoped(x), None, X)
+
+
+def test_the_owner_may_use_what_spu_lacks(spu):
+    shared, run = mpc_approx.prepare(lambda w, x: jax.nn.sigmoid(x) @ jnp.tan(jnp.linalg.inv(w)), X, X)
+    np.testing.assert_allclose(spu(run, shared, X), jax.nn.sigmoid(X) @ jnp.tan(jnp.linalg.inv(X)), atol=5e-3)
+
+
+def test_input_past_the_positions_is_refused():
+    model, weights = models_for_tests.build("BertForMaskedLM", num_hidden_layers=1)
+    with pytest.raises(UsageError, match=r"row 49 of a table of 48.*too long"):
+        mpc_approx.prepare(lambda w, ids: model(ids, params=w).logits, weights, np.zeros((1, 50), np.int32))
+
+
+@pytest.mark.filterwarnings("ignore::mpc_approx.ApproximationWarning")
+def test_spus_own_top_k_is_never_used():
+    """Not even under "exact", or where the compiler of a user's own device would make one from a sort."""
+    from spu import libspu
+    from spu.utils import frontend
+
+    def compiled(function):
+        arguments = [np.zeros(100, np.float32)], {}, ["x"], [libspu.Visibility.VIS_SECRET], lambda _: ["y"]
+        return frontend.compile(frontend.Kind.JAX, function, *arguments)[0].code.decode()
+
+    for function in lambda x: lax.top_k(x, 3)[0], lambda x: jnp.sort(x)[50]:
+        assert "topk" in compiled(function)
+        assert "topk" not in compiled(approximate(Policy("exact", rewrites=False))(function))
+
+
+def test_integers_keep_their_width_and_signs_are_read(spu):
+    def function(i, x):
+        small = i.astype(np.int8)
+        wrapped = small, small * small, i.astype(np.uint8) - 7, ~i.astype(np.uint16)
+        return *(y.astype(np.int32) // 1 > 9 for y in wrapped), *wrapped, lax.shift_right_logical(i, 3), jnp.signbit(x)
+
+    i, x = np.array([-70000, -3, 0, 2, 100, 255, 70000], np.int32), np.array([-1e5, -0.5, 2, 1e5], np.float32)
+    for got, wanted in zip(spu(approximate()(function), i, x), function(jnp.asarray(i), x), strict=True):
+        np.testing.assert_array_equal(got, wanted)
