@@ -62,7 +62,9 @@ class Approximation(Ledger):
 
     def __enter__(self) -> Approximation:
         with contextlib.ExitStack() as stack:
-            if redirect.is_marking():  # Inside a function that is being rewritten: only say whose rules hold here.
+            if redirect.is_inert():
+                self._deferred = True
+            elif redirect.is_marking():  # Inside a function that is being rewritten: only say whose rules hold here.
                 self._deferred = True
                 stack.enter_context(jax.named_scope(scope_name(self)))
             elif hooks.spu_is_tracing():
@@ -115,6 +117,8 @@ class Approximated:
         return Approximated, (self.function, self.approximation)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if redirect.is_inert():
+            return self.function(*args, **kwargs)
         if redirect.is_marking():
             with jax.named_scope(scope_name(self.approximation)):
                 if isinstance(outer := redirect.active_everywhere(), Approximation):

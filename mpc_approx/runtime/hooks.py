@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.interpreters import mlir
 
+from mpc_approx import _compat
 from mpc_approx.support.interception import SharedPatches, swapped_attribute
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -19,13 +19,7 @@ Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 def spu_is_tracing() -> bool:
     """Whether SPU's front end is up the stack. JAX learns the platform only after tracing."""
-    frame: Any = sys._getframe()
-    while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) != (
-        "_jax_compilation",
-        "spu.utils.frontend",
-    ):
-        frame = frame.f_back
-    return frame is not None
+    return _compat.spu_tracing_frame() is not None
 
 
 def entry_points(wrap: Wrap, wrap_for_later: Wrap) -> SharedPatches:
@@ -49,9 +43,9 @@ def entry_points(wrap: Wrap, wrap_for_later: Wrap) -> SharedPatches:
         return original(device, wrap_for_later(func), **options)
 
     def patches() -> Iterator[contextlib.AbstractContextManager[None]]:
-        import spu.utils.frontend
+        import spu
 
-        yield swapped_attribute(spu.utils.frontend, "_jax_compilation", compile_)
+        yield swapped_attribute(*_compat.spu_tracer(), compile_)
         yield swapped_attribute(spu.Io, "make_shares", share)
         if "secretflow" in sys.modules:
             yield swapped_attribute(sys.modules["secretflow"].SPU, "__call__", call)
@@ -64,13 +58,13 @@ def before_next_lowering(transform: Callable[[Any], Any]) -> None:
     patch = contextlib.ExitStack()
 
     def lower(original: Any, name: str, jaxpr: Any, **options: Any) -> Any:
-        if "interpreter" in options["platforms"]:
+        if _compat.SPU_PLATFORM in options["platforms"]:
             patch.close()
             jaxpr = transform(jaxpr)
         return original(name, jaxpr, **options)
 
     _pending.close()  # Left by a trace that failed.
-    patch.enter_context(swapped_attribute(mlir, "lower_jaxpr_to_module", lower))
+    patch.enter_context(swapped_attribute(*_compat.LOWER_JAXPR, lower))
     _pending.enter_context(patch)
 
 

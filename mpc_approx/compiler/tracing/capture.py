@@ -5,9 +5,10 @@ SPU keeps all floats in one ring, so half precision saves nothing there, and a c
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,31 +16,60 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mpc_approx import _compat
 from mpc_approx.compiler.graph import SECRET, Builder, Graph, Node
 from mpc_approx.kernels.elementwise import Cast
 from mpc_approx.support import scopes
+from mpc_approx.support.arrays import widened
 
-_CALLS = {
-    "pjit": "jaxpr", "closed_call": "call_jaxpr", "core_call": "call_jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr",
-    "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "custom_vjp_call_jaxpr": "fun_jaxpr",
-}  # fmt: skip
 _IDENTITIES = {"stop_gradient", "copy", "device_put", "name", "sharding_constraint"}
 CONTROL_FLOW = {"scan", "while", "cond"}
+_BODIES = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr")}
 # Stacked layers are unrolled so that each gets its own rewrites. Longer loops, such as over time, stay loops.
 _MAX_UNROLLED = 48
 
 
-def widened(dtype: Any) -> Any:
-    return np.dtype(np.float32) if dtype in (np.dtype(np.float16), np.dtype(jnp.bfloat16)) else dtype
+def from_jaxpr(
+    closed: Any, roles: Sequence[str], *, within: scopes.Scopes = (), constants: Mapping[int, Node] | None = None
+) -> Graph:
+    """The graph of a closed jaxpr.
 
-
-def from_jaxpr(closed: Any, roles: Sequence[str]) -> Graph:
+    Args:
+      closed: the jaxpr.
+      roles: the role of each input.
+      within: the scopes round the jaxpr.
+      constants: by position, nodes to read in the place of inputs.
+    """
     builder = Builder()
     inputs = [
         builder.input(i, aval.shape, widened(aval.dtype), role)
         for i, (aval, role) in enumerate(zip(closed.in_avals, roles, strict=True))
     ]
-    return Graph(builder, tuple(inputs), tuple(_inline(builder, closed, inputs, ())))
+    operands = [(constants or {}).get(i, node) for i, node in enumerate(inputs)]
+    return Graph(builder, tuple(inputs), tuple(_inline(builder, closed, operands, within)))
+
+
+def to_jaxpr(graph: Graph, within: scopes.Scopes = ()) -> Any:
+    """The reverse of `from_jaxpr`. Each operation keeps its place in the model."""
+
+    def step(node: Node, operands: list[Any]) -> list[Any]:
+        with contextlib.ExitStack() as stack:
+            for name in node.scopes[len(within) :]:
+                stack.enter_context(jax.named_scope(name))
+            return node.apply(operands)
+
+    return jax.make_jaxpr(lambda *arrays: graph.evaluate(arrays, step))(*(node.aval for node in graph.inputs))
+
+
+def body_jaxprs(op: str, params: Mapping[str, Any]) -> list[Any]:
+    """A `scan`'s body, a `while`'s condition and body, or a `cond`'s branches."""
+    return list(params["branches"]) if op == "cond" else [params[name] for name in _BODIES[op]]
+
+
+def with_body_jaxprs(op: str, params: Mapping[str, Any], jaxprs: Sequence[Any]) -> dict[str, Any]:
+    """The parameters of a loop or branch, with other bodies."""
+    replaced = {"branches": tuple(jaxprs)} if op == "cond" else dict(zip(_BODIES[op], jaxprs, strict=True))
+    return {**params, **replaced}
 
 
 def inline_function(builder: Builder, function: Callable[..., Any], *inputs: Node) -> list[Node]:
@@ -82,10 +112,10 @@ def _inline(
 
     for eqn in jaxpr.eqns:
         op, operands = eqn.primitive.name, [read(var) for var in eqn.invars]
-        here = outer + scopes.names(eqn.source_info.name_stack)
+        here = outer + _compat.scope_names(eqn)
         builder.like = Node("", (), {}, (), None, frozenset(), scopes=here, part_of=part_of)
-        if op in _CALLS:
-            results = _inline(builder, eqn.params[_CALLS[op]], operands, here, part_of)
+        if op in _compat.CALLS:
+            results = _inline(builder, eqn.params[_compat.CALLS[op]], operands, here, part_of)
         elif op == "scan" and 0 < eqn.params["length"] <= _MAX_UNROLLED:
             results = _unroll(builder, eqn.params, operands, here, part_of)
         elif op in _IDENTITIES or isinstance(eqn.params.get("kernel"), Cast):
@@ -100,7 +130,7 @@ def _constant(builder: Builder, value: Any, aval: Any) -> Node:
     if jnp.issubdtype(aval.dtype, jax.dtypes.prng_key):
         with jax.core.eval_context():
             data = builder.literal(jax.random.key_data(value))
-        return builder.bind(jax._src.prng.random_wrap_p, data, impl=aval.dtype._impl)
+        return builder.bind(_compat.wrap_key_p, data, impl=_compat.key_implementation(aval.dtype))
     if aval.dtype == jax.dtypes.float0:
         return builder.literal(np.zeros(aval.shape, aval.dtype))
     return builder.literal(value, widened(aval.dtype))
@@ -143,7 +173,8 @@ def _convert(builder: Builder, eqn: Any, operands: list[Node]) -> list[Node]:
     if "weak_type" in params:
         params["weak_type"] = False
     if op in CONTROL_FLOW:
-        params = map_bodies(params, lambda graph: graph)
+        graphs = [from_jaxpr(body, [SECRET] * len(body.in_avals)) for body in body_jaxprs(op, params)]
+        params = with_body_jaxprs(op, params, [to_jaxpr(graph) for graph in graphs])
     return [builder.make(eqn.primitive, operands, params, aval, i) for i, aval in enumerate(avals)]
 
 

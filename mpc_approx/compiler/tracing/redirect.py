@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import inspect
 import itertools
 import threading
@@ -18,13 +17,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax._src import config, pjit
-from jax._src.nn import functions as stock
 
+from mpc_approx import _compat
 from mpc_approx.circuit.primitive import Replacement, kernel_p
 from mpc_approx.kernels.activation import Activation
 from mpc_approx.kernels.log_softmax import LogSoftmax
-from mpc_approx.kernels.lookup import TakeAlong
 from mpc_approx.kernels.normalization import Normalize
 from mpc_approx.kernels.rows import along_rows
 from mpc_approx.kernels.softmax import Softmax
@@ -33,21 +30,17 @@ from mpc_approx.policy.ledger import Ledger
 from mpc_approx.support import scopes
 from mpc_approx.support.interception import Around, SharedPatches, swapped_attribute, swapped_code
 
-# Taken from JAX's own module, because the public names may hold a user's patches.
-_NAMES = ("gelu", "silu", "sigmoid", "softplus", "mish", "softmax", "log_softmax")
-STOCK = {name: vars(stock)[name] for name in _NAMES if name in vars(stock)} | {"tanh": jax._src.numpy.ufuncs.tanh}
-_TAKE_ALONG_AXIS = jnp.take_along_axis
-_MARKING = object()
+STOCK = _compat.STOCK_FUNCTIONS
+_MARKING, _INERT = object(), object()
 
 _everywhere: list[tuple[Ledger, int]] = []
 _lock = threading.RLock()
 _thread = threading.local()
 
-# JAX's caches ignore patches, so a trace from outside would be reused inside, and the reverse. This setting is part of
-# every cache key and has no other effect on a CPU. Each activation gives it a value of its own.
-_CACHE_KEY = config.jax_xla_profile_version
+# JAX's caches ignore patches, so a trace from outside would be reused inside, and the reverse. Each handler therefore
+# has a cache key of its own.
 _cache_keys = itertools.count(1 << 20)
-_MARKING_KEY = next(_cache_keys)
+_MARKING_KEY, _INERT_KEY = next(_cache_keys), next(_cache_keys)
 _key_outside = 0
 
 
@@ -59,8 +52,12 @@ def is_marking() -> bool:
     return _handler() is _MARKING
 
 
+def is_inert() -> bool:
+    return getattr(_thread, "handler", None) is _INERT
+
+
 def _handler() -> Any:
-    return getattr(_thread, "handler", None) or active_everywhere()
+    return None if is_inert() else getattr(_thread, "handler", None) or active_everywhere()
 
 
 @contextlib.contextmanager
@@ -70,21 +67,21 @@ def replacing(ledger: Ledger) -> Iterator[None]:
     entry = ledger, next(_cache_keys)
     with _patches:
         with _lock:
-            _key_outside = _key_outside if _everywhere else _CACHE_KEY.value
+            _key_outside = _key_outside if _everywhere else _compat.cache_key()
             _everywhere.append(entry)
-            jax.config.update("jax_xla_profile_version", entry[1])
+            _compat.set_cache_key(entry[1])
         try:
             yield
         finally:
             with _lock:
                 _everywhere.remove(entry)
-                jax.config.update("jax_xla_profile_version", _everywhere[-1][1] if _everywhere else _key_outside)
+                _compat.set_cache_key(_everywhere[-1][1] if _everywhere else _key_outside)
 
 
 @contextlib.contextmanager
 def _on_this_thread(handler: Any, cache_key: int) -> Iterator[None]:
     outer = getattr(_thread, "handler", None)
-    with _patches, _CACHE_KEY(cache_key):
+    with _patches, _compat.cache_key_on_this_thread(cache_key):
         _thread.handler = handler
         try:
             yield
@@ -100,9 +97,14 @@ def marking() -> contextlib.AbstractContextManager[None]:
     return _on_this_thread(_MARKING, _MARKING_KEY)
 
 
+def inert() -> contextlib.AbstractContextManager[None]:
+    """Leaves all functions stock on this thread, inside blocks and wrappers of `approximate()` too."""
+    return _on_this_thread(_INERT, _INERT_KEY)
+
+
 def _decided(kernel: Replacement) -> Callable[..., Any]:
     handler = _handler()
-    return handler.choose(kernel, scopes.module_path(scopes.names())) if isinstance(handler, Ledger) else kernel
+    return handler.choose(kernel, scopes.module_path(_compat.scope_names())) if isinstance(handler, Ledger) else kernel
 
 
 def _applies(x: Any) -> bool:
@@ -135,17 +137,6 @@ def _log_softmax(
     return apply_softmax(lambda _: LogSoftmax(), x, axis, where)
 
 
-def _take_along_axis(
-    original: Any, arr: Array, indices: Array, axis: Any, mode: Any = None, *fill: Any, **named: Any
-) -> Array:
-    if not is_marking() or axis is None or mode or arr.ndim != indices.ndim or not arr.size:
-        return original(arr, indices, axis, mode, *fill, **named)
-    arr, indices = jnp.moveaxis(arr, axis, -1), jnp.moveaxis(indices, axis, -1)
-    outer = jnp.broadcast_shapes(arr.shape[:-1], indices.shape[:-1])
-    indices = jnp.where(indices < 0, indices + arr.shape[-1], indices)
-    return jnp.moveaxis(TakeAlong()(*(jnp.broadcast_to(x, (*outer, x.shape[-1])) for x in (arr, indices))), -1, axis)
-
-
 def _call_jitted(original: Any, *operands: Array, **params: Any) -> Any:
     """Runs the trace of a jitted stock function step by step, so that each call is counted and meets its own rule."""
     closed = params["jaxpr"]
@@ -161,8 +152,7 @@ def _call_jitted(original: Any, *operands: Array, **params: Any) -> Any:
         if _is_pending(eqn):
             results = _decided(eqn.params["kernel"])(*arguments)
         else:
-            functions, bind_params = eqn.primitive.get_bind_params(eqn.params)
-            results = eqn.primitive.bind(*functions, *arguments, **bind_params)
+            results = _compat.bind_equation(eqn, arguments)
         values.update(zip(eqn.outvars, jax.tree.leaves(results), strict=True))
     return [read(var) for var in closed.jaxpr.outvars]
 
@@ -209,13 +199,11 @@ def _all_patches() -> Iterator[contextlib.AbstractContextManager[None]]:
     special: dict[str, Around] = {"gelu": _gelu, "softmax": _softmax, "log_softmax": _log_softmax}
     for name, function in STOCK.items():
         yield swapped_code(inspect.unwrap(function), special.get(name) or functools.partial(_jitted_activation, name))
-    yield swapped_code(inspect.unwrap(_TAKE_ALONG_AXIS), _take_along_axis)
-    yield swapped_attribute(pjit.pjit_p, "bind", _call_jitted)
-    yield swapped_attribute(importlib.import_module("flax.linen.module"), "_derive_profiling_name", _scope_name)
-    for api in "linen", "nnx":
-        layers = inspect.getmodule(importlib.import_module(f"flax.{api}").LayerNorm)
-        yield swapped_attribute(layers, "_compute_stats", _compute_stats)
-        yield swapped_attribute(layers, "_normalize", _normalize)
+    yield swapped_attribute(*_compat.JIT_CALL, _call_jitted)
+    yield swapped_attribute(*_compat.flax_scope_namer(), _scope_name)
+    for steps in _compat.flax_normalization_steps():
+        yield swapped_attribute(*steps.compute_stats, _compute_stats)
+        yield swapped_attribute(*steps.normalize, _normalize)
 
 
 _patches = SharedPatches(_all_patches)

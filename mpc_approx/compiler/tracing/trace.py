@@ -10,9 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from mpc_approx import _compat
 from mpc_approx.compiler.graph import SECRET, Graph, in_order
 from mpc_approx.compiler.tracing import capture, redirect
 from mpc_approx.errors import ApproximationWarning, UsageError
+from mpc_approx.support.arrays import is_array
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,6 @@ class Trace:
 
     def unflatten(self, outputs: Sequence[Any]) -> Any:
         return jax.tree.unflatten(jax.tree.structure(self.result), outputs)
-
-
-def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
 def with_arrays(
@@ -57,9 +55,7 @@ def require_jax_function(function: Any) -> None:
 
 def trace_function(function: Callable[..., Any], arrays: Sequence[Any], roles: Sequence[str]) -> Trace:
     shapes = [
-        jax.core.raise_to_shaped(jax.core.get_aval(x))
-        if isinstance(x, jax.Array)
-        else jax.ShapeDtypeStruct(x.shape, x.dtype)
+        _compat.abstract_value(x) if isinstance(x, jax.Array) else jax.ShapeDtypeStruct(x.shape, x.dtype)
         for x in arrays
     ]
     with redirect.marking():

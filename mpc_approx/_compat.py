@@ -1,0 +1,173 @@
+"""Every private name of JAX, Flax and SPU that the package uses. `tests/test_compat.py` checks what we assume of each.
+
+Importing this module imports JAX alone: Flax and SPU are loaded by the functions that need them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import config, pjit, prng, source_info_util
+from jax._src.interpreters import mlir, partial_eval
+from jax._src.lib import xla_client
+from jax._src.nn import functions as nn_functions
+from jax._src.numpy import ufuncs
+
+
+class Attribute(NamedTuple):
+    """A function that its callers look up on `owner` at each call, so that it can be patched there."""
+
+    owner: Any
+    name: str
+
+
+# JAX: tracing
+
+# Taken from JAX's own modules, because the public names may hold a user's patches. Older versions lack `mish`.
+STOCK_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    name: getattr(nn_functions, name)
+    for name in ("gelu", "silu", "sigmoid", "softplus", "mish", "softmax", "log_softmax")
+    if hasattr(nn_functions, name)
+} | {"tanh": ufuncs.tanh}
+
+JIT_CALL = Attribute(pjit.pjit_p, "bind")
+
+# The primitives that only call a jaxpr, and the parameter that holds it.
+CALLS = {
+    "pjit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "core_call": "call_jaxpr",
+    "remat2": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vjp_call_jaxpr": "fun_jaxpr",
+}
+
+# A setting that is part of every key of JAX's caches, and has no other effect on a CPU.
+_CACHE_KEY = config.jax_xla_profile_version
+
+
+def cache_key() -> int:
+    return _CACHE_KEY.value
+
+
+def set_cache_key(key: int) -> None:
+    """Sets, for all threads, a number that keeps traces made under it apart from those made under another."""
+    jax.config.update("jax_xla_profile_version", key)
+
+
+def cache_key_on_this_thread(key: int) -> contextlib.AbstractContextManager[None]:
+    return _CACHE_KEY(key)
+
+
+def scope_names(equation: Any = None) -> tuple[str, ...]:
+    """The names of the `jax.named_scope`s round an equation of a jaxpr, or round the caller."""
+    stack = source_info_util.current_name_stack() if equation is None else equation.source_info.name_stack
+    return tuple(entry.name for entry in stack.stack if isinstance(entry, source_info_util.Scope))
+
+
+def bind_equation(equation: Any, operands: Sequence[Any]) -> list[Any]:
+    """Applies an equation of a jaxpr to other operands."""
+    functions, params = equation.primitive.get_bind_params(equation.params)
+    return jax.tree.leaves(equation.primitive.bind(*functions, *operands, **params))
+
+
+def abstract_value(array: jax.Array) -> jax.core.ShapedArray:
+    """The array's shape and dtype, and whether that dtype is weak."""
+    return jax.core.raise_to_shaped(jax.core.get_aval(array))
+
+
+def split_jaxpr(closed: Any, unknown: Sequence[bool]) -> tuple[Any, Any, list[bool]]:
+    """The half of a jaxpr that needs no unknown input, the other half, and which results are of the other.
+
+    The first half returns its own results and then the residuals. The second takes those and then the unknown inputs.
+    """
+    return partial_eval.partial_eval_jaxpr_nounits(closed, unknown, instantiate=False)[:3]
+
+
+# JAX: random keys
+
+wrap_key_p = prng.random_wrap_p
+
+
+def key_implementation(dtype: Any) -> Any:
+    return dtype._impl
+
+
+# JAX: lowering
+
+LOWER_JAXPR = Attribute(mlir, "lower_jaxpr_to_module")
+# The platform that SPU asks JAX to lower for.
+SPU_PLATFORM = "interpreter"
+
+# Makes equal operations calls to one function, which is traced once.
+cache_lowering = mlir.cache_lowering
+
+
+def is_lowering_for_spu(context: Any) -> bool:
+    return SPU_PLATFORM in context.module_context.platforms
+
+
+def hlo_text(hlo: bytes) -> str:
+    return xla_client.XlaComputation(hlo).as_hlo_text(print_large_constants=True)
+
+
+# Flax
+
+
+def flax_scope_namer() -> Attribute:
+    """What names the scope of a Linen method, from the module and the method."""
+    return Attribute(importlib.import_module("flax.linen.module"), "_derive_profiling_name")
+
+
+class NormalizationSteps(NamedTuple):
+    compute_stats: Attribute
+    normalize: Attribute
+
+
+def flax_normalization_steps() -> list[NormalizationSteps]:
+    """The two functions behind all normalisation layers, for Linen and for NNX."""
+    homes = (inspect.getmodule(importlib.import_module(f"flax.{api}").LayerNorm) for api in ("linen", "nnx"))
+    return [NormalizationSteps(Attribute(home, "_compute_stats"), Attribute(home, "_normalize")) for home in homes]
+
+
+# SPU
+
+
+def _spu_frontend() -> ModuleType:
+    return importlib.import_module("spu.utils.frontend")
+
+
+def spu_tracer() -> Attribute:
+    """What traces and lowers for every SPU device, from `(function, static_argnums, static_argnames, args, kwargs)`."""
+    return Attribute(_spu_frontend(), "_jax_compilation")
+
+
+def spu_tracing_frame() -> FrameType | None:
+    """The call of `spu_tracer` that is up the stack, if any. JAX itself learns the platform only after tracing."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "_jax_compilation" and frame.f_globals.get("__name__") == "spu.utils.frontend":
+            break
+        frame = frame.f_back
+    return frame
+
+
+def lower_for_spu(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes, Any]:
+    """The steps of SPU's front end that come before its compiler. Returns the HLO and the shapes of the results."""
+    frontend = _spu_frontend()
+    with frontend._jax_lock:
+        patches = frontend._patch_jax()
+        try:
+            # A new function each time, so that JAX's cache cannot hide a changed policy.
+            return frontend._jax_compilation(functools.partial(function), (), None, arguments, {})
+        finally:
+            frontend._restore_jax_patch(patches)

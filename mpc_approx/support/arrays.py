@@ -1,0 +1,47 @@
+"""What counts as an array, and the form in which SPU holds one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_HALF_PRECISION = (np.dtype(np.float16), np.dtype(jnp.bfloat16))
+
+
+def is_array(leaf: object) -> bool:
+    """Whether a leaf of a tree is an array, or the shape of one."""
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def is_random_key(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def widened(dtype: Any) -> Any:
+    """float32 for half precision. SPU keeps all floats in one ring, and a cast to half aborts its run."""
+    return np.dtype(np.float32) if dtype in _HALF_PRECISION else dtype
+
+
+def dtype_on_spu(dtype: Any) -> np.dtype:
+    """The dtype under which an array is shared: the one that JAX traces it with, widened."""
+    return widened(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def numbers_as_arrays(tree: Any) -> Any:
+    """The tree with an array for each Python number, so that the number is traced and never becomes a constant."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, int | float) else leaf, tree)
+
+
+def arrays_of(tree: Any) -> list[Any]:
+    """The arrays and numbers of a tree, in the order in which they are traced."""
+    return list(filter(is_array, jax.tree.leaves(numbers_as_arrays(tree))))
+
+
+def shapes_of(tree: Any) -> Any:
+    """The tree with only the shape and dtype of each array and number."""
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_array(leaf) else leaf, numbers_as_arrays(tree)
+    )
