@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 # Where a kernel can trade bytes for messages, it pays up to this many bytes to save one.
 BYTES_PER_MESSAGE = 5000
+# SPU turns this many bits of a word into an integer by oblivious transfer, and more with a Boolean adder.
+MAX_BITS_BY_TRANSFER = 8
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,28 @@ class Cost:
 
 def price(step: str, ring_bits: int = 64) -> Cost:
     """The cost of one step on one element. Parties take turns at some roles, hence the thirds."""
-    word = ring_bits // 8
+    word, adder_levels = ring_bits // 8, ring_bits.bit_length() - 1
     return {
         "multiply": Cost(3 * word, 1),
         "truncate": Cost(2 * word + 12, 5 / 3),
         "compare": Cost(12 * word + 12, ring_bits.bit_length() + 1),
         "convert_bit": Cost(4 * word, 4 / 3),
         "bit_times_value": Cost(8 * word, 3),
+        "to_word": Cost(6 * word * (adder_levels + 1), adder_levels + 2),
     }[step]
+
+
+def gate_price(width: int) -> Cost:
+    """The `&` of two secret words with this many bits. SPU rounds their size up to a power of two."""
+    return Cost(3 * max(1 << max(width - 1, 0).bit_length(), 8) // 8, 1)
+
+
+def field_price(width: int, ring_bits: int = 64) -> Cost:
+    """Turning this many bits of a secret word into an integer."""
+    word = ring_bits // 8
+    if width <= MAX_BITS_BY_TRANSFER:
+        return Cost((3 * width + 1) * word, price("convert_bit").messages)
+    return price("to_word", ring_bits) + Cost(4 * word, 2)
 
 
 def secret_slice_price(rows: int, width: int, ring_bits: int = 64) -> Cost:

@@ -41,3 +41,6 @@ class Emulation(Reals):
         """SPU rounds up with a probability equal to the dropped fraction. The golden ratio makes our dice."""
         dice = (self.xp.arange(data.size, dtype=np.float64) * 0.6180339887498949 % 1).reshape(data.shape)
         return self.xp.floor(self.overflow(data) / self.format.ulp + dice) * self.format.ulp
+
+    def round(self, data: Array) -> Array:
+        return self.truncate(data * self.format.ulp) / self.format.ulp

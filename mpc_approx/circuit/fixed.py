@@ -51,6 +51,14 @@ class Fixed:
         self.arithmetic.charge("truncate", self)
         return Fixed(self.arithmetic, self.arithmetic.truncate(self.operand), 1, self.secret)
 
+    @functools.cached_property
+    def rounded(self) -> Fixed:
+        """A whole number next to the value, at degree 0. SPU picks either one at random, the nearer more often."""
+        if not self.degree:
+            return self
+        self.arithmetic.charge("truncate", self)
+        return Fixed(self.arithmetic, self.arithmetic.round(self.truncated.operand), 0, self.secret)
+
     def constant(self, value: Any) -> Fixed:
         """A public constant. Whole numbers get degree 0, so that multiplying by them is free."""
         if isinstance(value, Fixed):

@@ -11,7 +11,7 @@ from jax import Array
 
 from mpc_approx.circuit.cost import Cost, price
 from mpc_approx.circuit.fixed import Fixed
-from mpc_approx.circuit.format import MAX_BITS_AT_ONCE
+from mpc_approx.circuit.format import MAX_BITS_AT_ONCE, Format
 from mpc_approx.circuit.reals import Reals
 
 
@@ -22,7 +22,7 @@ class Meter(Reals):
 
     def __init__(self, ring_bits: int = 64, xp: Any = jnp) -> None:
         super().__init__(np.float32, xp)
-        self.ring_bits, self.cost = ring_bits, Cost()
+        self.format, self.ring_bits, self.cost = Format(ring_bits), ring_bits, Cost()
 
     def charge(self, step: str, result: Fixed, turns: int = 1) -> None:
         if result.secret:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,8 +12,9 @@ from jax import Array, lax
 from jax.interpreters import batching, mlir
 
 from mpc_approx.circuit.arithmetic import Arithmetic
+from mpc_approx.circuit.cost import MAX_BITS_BY_TRANSFER
 from mpc_approx.circuit.fixed import Fixed
-from mpc_approx.circuit.format import MAX_BITS_AT_ONCE
+from mpc_approx.circuit.format import MAX_BITS_AT_ONCE, Format
 
 # SPU's `prefer_a` turns a Boolean share into an arithmetic one and is otherwise the identity. XLA cannot see through
 # it, so it also keeps XLA from reading a constant's bits as IEEE, from folding integers at 32 bits, and from merging
@@ -30,18 +32,40 @@ mlir.register_lowering(
 )
 _opaque = _opaque_p.bind
 
+# XLA takes our integers for 32 bits wide, and so they are in the smallest ring. Constants and shifts stay below that.
+_STEP_BITS = 30
+
 
 def _to_integer(x: Array) -> Array:
-    if x.dtype != bool or x.size <= MAX_BITS_AT_ONCE:
-        return _opaque(x.astype(np.int32))
-    parts = jnp.split(x.astype(np.int32).ravel(), np.arange(MAX_BITS_AT_ONCE, x.size, MAX_BITS_AT_ONCE))
-    return lax.concatenate(list(map(_opaque, parts)), 0).reshape(x.shape)
+    return _convert_in_parts(x.astype(np.int32)) if x.dtype == bool else _opaque(x.astype(np.int32))
+
+
+def _convert_in_parts(bits: Array) -> Array:
+    """Boolean shares of a few bits as arithmetic shares, in parts that SPU converts safely."""
+    if bits.size <= MAX_BITS_AT_ONCE:
+        return _opaque(bits)
+    parts = jnp.split(bits.ravel(), np.arange(MAX_BITS_AT_ONCE, bits.size, MAX_BITS_AT_ONCE))
+    return lax.concatenate(list(map(_opaque, parts)), 0).reshape(bits.shape)
+
+
+def _hidden(integers: Any) -> Array:
+    """Public integers that XLA cannot fold at 32 bits."""
+    return _opaque(jnp.asarray(np.asarray(integers, np.int32)))
+
+
+def _shifted(shift: Callable[[Array, Array], Array], x: Array, count: int) -> Array:
+    """A shift by any count. In one step, a count beyond the size of the ring would be undefined."""
+    for done in range(0, count, _STEP_BITS):
+        x = shift(x, jnp.broadcast_to(_hidden(min(count - done, _STEP_BITS)), x.shape))
+    return x
 
 
 class Ring(Arithmetic):
     """SPU's ring. A bitcast only relabels a ring element there, and products of integers are not truncated."""
 
     oblivious = rounds = True
+    # The real format is known only at run time. Words are written for the widest ring, and work in the others.
+    format = Format(128)
 
     def unwrap(self, held: Array) -> Array:
         if jnp.issubdtype(held.dtype, jnp.floating):
@@ -75,6 +99,39 @@ class Ring(Arithmetic):
         # The ring element 1, read as a float, is 2^-f whatever f turns out to be at run time.
         ulp = lax.bitcast_convert_type(self.encode(np.ones(()), 0), np.float32)
         return lax.bitcast_convert_type(lax.bitcast_convert_type(data, np.float32) * ulp, np.int32)
+
+    def round(self, data: Array) -> Array:
+        return self.truncate(data)
+
+    def ring_element(self, data: Array, degree: int) -> Array:
+        return data
+
+    def to_word(self, lanes: Sequence[Array], width: int) -> Array:
+        total = lanes[0]
+        for i, lane in enumerate(lanes[1:], 1):
+            total = total + lane * self.encode_word(np.asarray(1 << i * width, object))
+        # Any gate makes SPU convert its operand. This one does nothing else, so the gates after it share the result.
+        return total ^ _hidden(0)
+
+    def encode_word(self, patterns: np.ndarray) -> Array:
+        low = _hidden(patterns % (1 << _STEP_BITS))
+        high = np.asarray(patterns >> _STEP_BITS, object)
+        return low + self.encode_word(high) * _hidden(1 << _STEP_BITS) if high.any() else low
+
+    def from_word(self, word: Array, width: int) -> Array:
+        return _convert_in_parts(word) if width <= MAX_BITS_BY_TRANSFER else _opaque(word)
+
+    def word_shape(self, word: Array) -> tuple[int, ...]:
+        return word.shape
+
+    def shift_word(self, word: Array, left: int) -> Array:
+        return _shifted(lax.shift_left if left > 0 else lax.shift_right_logical, word, abs(left))
+
+    def spread_sign(self, word: Array) -> Array:
+        return _shifted(lax.shift_right_arithmetic, word, self.format.ring_bits - 1)
+
+    def move_words(self, rearrange: Callable[..., Array], *words: Array) -> Array:
+        return rearrange(*words)
 
     def is_negative(self, data: Array) -> Array:
         return _to_integer(data < np.int32(0))
