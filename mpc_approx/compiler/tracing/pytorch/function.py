@@ -1,0 +1,172 @@
+"""The JAX function that stands for a PyTorch module."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from mpc_approx.compiler.tracing.pytorch import arrays, weights
+from mpc_approx.compiler.tracing.pytorch.recorder import Recorder, known, variable
+from mpc_approx.compiler.tracing.pytorch.recording import Recording, place, pruned
+from mpc_approx.compiler.tracing.pytorch.tensors import Layout, Traced
+from mpc_approx.errors import UsageError
+
+_RECORDINGS_KEPT = 32
+# Recording sets flags of PyTorch's that all threads share.
+_recording_lock = threading.RLock()
+
+
+def convert(module: Any, examples: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[TorchFunction, dict[str, Any]]:
+    if not isinstance(module, torch.nn.Module):
+        raise UsageError(
+            f"from_torch takes an nn.Module, a torch.export program or its path, not {type(module).__name__}. "
+            "Put a function in the forward method of a module that holds its weights."
+        )
+    skeleton, tensors = weights.separate(module)
+    settings = {name: value for name, value in keywords.items() if not any(map(_is_array, _leaves(value)))}
+    function = TorchFunction(skeleton, len(examples), [name for name in keywords if name not in settings], settings)
+    if examples or function.keywords:
+        function.recording(*examples, **keywords)
+    return function, {name: arrays.shape_of(x) if x.is_meta else arrays.to_numpy(x) for name, x in tensors.items()}
+
+
+class TorchFunction:
+    """`function(weights, *inputs, **keywords)`. It records the module once for each shape of the inputs."""
+
+    def __init__(
+        self, skeleton: weights.Skeleton, positional: int, keywords: list[str], settings: dict[str, Any]
+    ) -> None:
+        self.skeleton, self.positional, self.keywords, self.settings = skeleton, positional, keywords, settings
+        self.__name__ = skeleton.name
+        self._recorded = functools.lru_cache(_RECORDINGS_KEPT)(self._record)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TorchFunction, (self.skeleton, self.positional, self.keywords, self.settings)
+
+    def __call__(self, weights: Mapping[str, Any], /, *inputs: Any, **keywords: Any) -> Any:
+        recording = self.recording(*inputs, **keywords)
+        _require_weights(recording, weights)
+        given = filter(_is_array, _leaves(self._arguments(inputs, keywords)))
+        return recording.replay(weights, [arrays.to_numpy(x) if isinstance(x, torch.Tensor) else x for x in given])
+
+    def recording(self, /, *inputs: Any, **keywords: Any) -> Recording:
+        leaves, tree = jax.tree.flatten(_plain(self._arguments(inputs, keywords)))
+        return self._recorded(tree, tuple(self._layout(x) if _is_array(x) else _Setting(type(x), x) for x in leaves))
+
+    def _arguments(self, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, Any]:
+        """`prepare` and SPU pass inputs by position, so those past the examples' own stand for their keywords."""
+        if not self.keywords:
+            return tuple(inputs), {**self.settings, **keywords}
+        names = [name for name in self.keywords if name not in keywords]
+        inputs, extra = inputs[: self.positional], inputs[self.positional :]
+        if len(extra) > len(names):
+            raise UsageError(
+                f"Too many inputs. As in its examples, the function takes {self.positional} by position, then: "
+                f"{', '.join(self.keywords)}."
+            )
+        return tuple(inputs), {**self.settings, **dict(zip(names, extra, strict=False)), **keywords}
+
+    def _layout(self, array: Any) -> Layout:
+        """How the module sees an input. JAX narrows what PyTorch keeps in 64 bits, so those types are restored."""
+        dtype = array.dtype if isinstance(array, torch.Tensor) else arrays.torch_dtype(np.dtype(array.dtype))
+        if dtype.is_floating_point:
+            dtype = self._float_dtype
+        return Layout.of(torch.empty(array.shape, dtype=torch.int64 if dtype == torch.int32 else dtype, device="meta"))
+
+    @functools.cached_property
+    def _float_dtype(self) -> torch.dtype:
+        floats = {each.tensor.dtype for each in self.skeleton.tensors if each.tensor.is_floating_point()}
+        return torch.float64 if floats == {torch.float64} else torch.float32
+
+    def _record(self, tree: Any, leaves: tuple[Any, ...]) -> Recording:
+        recorder = Recorder()
+        with _recording_lock, torch.inference_mode():
+            tensors = {each.name: _stand_in(each) for each in self.skeleton.tensors}
+            inputs = [Traced.make(x, variable(x)) if isinstance(x, Layout) else x.value for x in leaves]
+            variables = [x.value for x in inputs if isinstance(x, Traced)]
+            try:
+                with recorder.recording():
+                    output = self.skeleton.run(tensors, recorder.paths, *tree.unflatten(inputs))
+            except UsageError:
+                raise
+            except Exception as error:
+                shapes = ", ".join(str(x.shape) for x in variables)
+                raise UsageError(
+                    f"{self.skeleton.name} fails in {place(recorder.paths[-1])} on inputs of shapes {shapes}. "
+                    f"{type(error).__name__}: {error}"
+                ) from error
+            output = jax.tree.map(functools.partial(_returned, recorder), _plain(output))
+        secret = {name: x.memory.value for name, x in tensors.items() if not x.is_known}
+        return pruned(secret, variables, recorder.steps, output)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Setting:
+    """An input that is no array. Its type tells 1 from 1.0 and True."""
+
+    kind: type
+    value: Any
+
+
+def _stand_in(held: weights.Held) -> Traced:
+    if held.is_public:
+        tensor = known(held.tensor)
+    else:
+        layout = Layout.of(held.tensor)._replace(dtype=arrays.widened(held.tensor.dtype))
+        tensor = Traced.make(layout, variable(layout))
+    tensor.memory.owner = held.name
+    return tensor
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor | jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def _leaves(tree: Any) -> list[Any]:
+    return jax.tree.leaves(_plain(tree))
+
+
+def _plain(tree: Any) -> Any:
+    """The same values in containers that JAX knows. The key-value caches that transformers returns are left out."""
+    if isinstance(tree, Mapping):
+        return {name: _plain(value) for name, value in tree.items() if not _is_cache(value)}
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return _plain({field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)})
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return type(tree)(*map(_plain, tree))
+    if isinstance(tree, tuple | list):
+        values = [_plain(value) for value in tree if not _is_cache(value)]
+        return values if isinstance(tree, list) else tuple(values)
+    return tree
+
+
+def _is_cache(value: Any) -> bool:
+    return any(
+        (kind.__module__, kind.__name__) == ("transformers.cache_utils", "Cache") for kind in type(value).__mro__
+    )
+
+
+def _returned(recorder: Recorder, leaf: Any) -> Any:
+    if not isinstance(leaf, torch.Tensor | int | float):
+        raise UsageError(
+            f"The module returns a {type(leaf).__name__}. Wrap it in one that returns tensors, in tuples, lists or dicts."
+        )
+    return recorder.operand(leaf) if isinstance(leaf, torch.Tensor) else np.asarray(leaf)
+
+
+def _require_weights(recording: Recording, given: Any) -> None:
+    if not isinstance(given, Mapping):
+        raise UsageError(f"The first argument must be the weights that from_torch gave, not {type(given).__name__}.")
+    for name, expected in recording.weights.items():
+        if name not in given:
+            raise UsageError(f"The weights lack {name!r}. Pass those that from_torch gave.")
+        if jnp.shape(given[name]) != expected.shape:
+            raise UsageError(f"The weight {name!r} has shape {jnp.shape(given[name])}, not {expected.shape}.")
