@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from mpc_approx.compiler.audit import note_remaining
-from mpc_approx.compiler.graph import Builder, Graph, Node
+from mpc_approx.compiler.audit import audit
+from mpc_approx.compiler.graph import Graph
 from mpc_approx.compiler.passes.bits import convert_bits_safely
 from mpc_approx.compiler.passes.choose import choose
 from mpc_approx.compiler.passes.constants import exact_constants
@@ -17,10 +16,12 @@ from mpc_approx.compiler.passes.products import lay_out_products
 from mpc_approx.compiler.passes.prune import prune
 from mpc_approx.compiler.passes.simplify import simplify
 from mpc_approx.compiler.recognize.activations import recognize_activations
+from mpc_approx.compiler.recognize.identities import apply_identities
 from mpc_approx.compiler.recognize.indexing import recognize_indexing
 from mpc_approx.compiler.recognize.numerics import recognize_numerics
 from mpc_approx.compiler.recognize.rows import recognize_rows
-from mpc_approx.compiler.tracing import capture
+from mpc_approx.compiler.secrecy import remove_leaks
+from mpc_approx.compiler.tracing import control_flow
 from mpc_approx.policy.ledger import Ledger
 
 Rewrite = Callable[[Graph], Graph]
@@ -39,27 +40,31 @@ REWRITES: tuple[Rewrite, ...] = (
 )
 
 
+# Each of these must see some primitives before a later one takes them, as a softmax holds an exp and a division.
+_RECOGNIZERS: tuple[Rewrite, ...] = (
+    apply_identities,
+    simplify,
+    recognize_rows,
+    recognize_activations,
+    recognize_numerics,
+    recognize_indexing,
+)
+
+
 def recognize(graph: Graph) -> Graph:
     """Every function that a policy can choose for, as a pending kernel."""
-    for step in simplify, recognize_rows, recognize_numerics, recognize_indexing, recognize_activations:
+    for step in _RECOGNIZERS:
         graph = step(graph)
     return graph
 
 
 def optimize(graph: Graph, ledger: Ledger, rewrites: Sequence[Rewrite] = REWRITES) -> Graph:
-    bodies: dict[int, dict[str, Any]] = {}
-
-    def optimize_bodies(builder: Builder, node: Node) -> Node | None:
-        if node.op not in capture.CONTROL_FLOW:
-            return None
-        if id(node.params) not in bodies:  # The results of one loop share their parameters.
-            bodies[id(node.params)] = capture.map_bodies(node.params, lambda body: optimize(body, ledger, rewrites))
-        return builder.make(node.primitive, node.inputs, bodies[id(node.params)], node.aval, node.result)
-
-    # A baseline must leave hand-written code as it is, to cost and to fail as it really would.
-    read = simplify if ledger.baseline else recognize
-    graph = choose(read(graph.rewritten(optimize_bodies)), ledger)
+    graph = control_flow.rewrite_bodies(graph, lambda body: optimize(body, ledger, rewrites))
+    if ledger.baseline:  # Hand-written code stays as it is, to cost and to fail as it really would.
+        graph = choose(simplify(graph), ledger)
+    else:
+        graph = remove_leaks(choose(recognize(graph), ledger))
     for rewrite in rewrites if ledger.policy.rewrites else ():
         graph = rewrite(graph)
-    note_remaining(graph, ledger)
+    audit(graph, ledger)
     return graph

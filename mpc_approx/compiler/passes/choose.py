@@ -8,7 +8,6 @@ from typing import Any
 from mpc_approx.circuit.primitive import Kernel
 from mpc_approx.compiler.graph import Builder, Graph, Node
 from mpc_approx.compiler.tracing.capture import inline_function
-from mpc_approx.kernels.lookup import TakeAlong
 from mpc_approx.kernels.selection import TopK
 from mpc_approx.policy.ledger import Ledger
 from mpc_approx.support import scopes
@@ -36,8 +35,7 @@ def choose(graph: Graph, ledger: Ledger) -> Graph:
         kernel = node.kernel
         if not getattr(kernel, "pending", False):
             return None
-        deciding = node.inputs[1] if isinstance(kernel, TakeAlong) else node
-        if deciding.is_constant or deciding.is_weight or (kernel.is_exact and not deciding.is_secret):
+        if node.is_constant or node.is_weight or (kernel.is_exact and not node.is_secret):
             function = kernel.exact
         else:
             call = (kernel, node.inputs) if isinstance(kernel, TopK) else node  # Two results count as one call.
