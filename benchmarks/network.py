@@ -21,44 +21,41 @@ ROLES = ("owner", "client", "helper")
 
 def take_part(role, recipe, cluster, tokens):
     """The client runs the job each time it reads a line, and prints the figures."""
-    import numpy as np
-
-    import mpc_approx
-    from benchmarks import models, peers
+    from benchmarks import models
     from mpc_approx import party
 
+    if recipe != "ours":
+        return take_part_in_baseline(role, recipe, cluster, tokens)
     with party.join(cluster, role) as generator:
-        model, session = generator.model, generator.session
-        if recipe == "ours":
-            for _ in sys.stdin if role == "client" else ():
-                print(json.dumps(vars(generator.generate(models.PROMPT, tokens))), flush=True)
-            return role == "client" or generator.serve()
-        session.settings = mpc_approx.runtime.settings.SpuSettings(invert_before_broadcast=True)
-        arguments = (
-            session.share(model.weights if role == "owner" else model.shapes, "owner"),
-            session.share(model.encode(models.PROMPT)[None]),
-        )
+        if role != "client":
+            return generator.serve()
+        for _ in sys.stdin:
+            print(json.dumps(vars(generator.generate(models.PROMPT, tokens))), flush=True)
+
+
+def take_part_in_baseline(role, recipe, cluster_file, tokens):
+    import mpc_approx
+    from benchmarks import models, peers
+    from mpc_approx.circuit.settings import SpuSettings
+    from mpc_approx.runtime.cluster import Cluster
+
+    cluster, settings = Cluster.load(cluster_file), SpuSettings(invert_before_broadcast=True, baseline=True)
+    model = mpc_approx.load(cluster.model)
+    with mpc_approx.Session(settings=settings, cluster=cluster, role=role) as session:
+        weights = session.share(model.weights if role == "owner" else model.shapes, "owner")
+        ids = session.share(model.encode(models.PROMPT)[None])
         with peers.patched(recipe):
-            program = session.compile(peers.greedy(model, tokens, cached=True), *arguments)
+            program = session.compile(peers.greedy(model, tokens, cached=True), weights, ids)
         session.exchange(program.digest)  # No party's compiling counts as run time.
-        session.wait()
         while session.exchange(role == "client" and bool(sys.stdin.readline()))["client"]:
-            cost, began = session.cost, time.perf_counter()
-            made = session.reveal(session.run(program, *arguments))
+            before, began = session.cost, time.perf_counter()
+            made = session.reveal(session.run(program, weights, ids))
             seconds = time.perf_counter() - began
-            sent = np.array(
-                list(
-                    session.exchange([session.cost.bytes - cost.bytes, session.cost.messages - cost.messages]).values()
-                )
-            ).tolist()
+            sent = session.exchange([session.cost.bytes - before.bytes, session.cost.messages - before.messages])
             if role == "client":
-                figures = {
-                    "bytes": sum(size for size, _ in sent),
-                    "messages": max(count for _, count in sent),
-                    "seconds": seconds,
-                }
+                sizes, counts = zip(*sent.values(), strict=True)
+                figures = {"bytes": sum(sizes), "messages": max(counts), "seconds": seconds}
                 print(json.dumps(figures | {"text": model.decode(made[0])}), flush=True)
-        return role == "client" or session.exchange(None)
 
 
 def ip(*commands, inside=()):

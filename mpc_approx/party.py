@@ -15,6 +15,7 @@ from mpc_approx.errors import UsageError, require_choice
 from mpc_approx.inference.generation import Generator, Progress
 from mpc_approx.models import load
 from mpc_approx.policy.recipes import read_policy
+from mpc_approx.runtime import scratch
 from mpc_approx.runtime.cluster import ROLES, Cluster
 from mpc_approx.runtime.session import Session
 from mpc_approx.support import files
@@ -47,31 +48,32 @@ def join(
 
 
 def loopback_addresses() -> list[str]:
+    """An address that is free at this moment for each role."""
     with contextlib.ExitStack() as stack:
-        return [
-            f"127.0.0.1:{stack.enter_context(socket.create_server(('127.0.0.1', 0))).getsockname()[1]}" for _ in ROLES
-        ]
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in ROLES]
+        return [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
 
 
 @contextlib.contextmanager
 def local_cluster(model: str, policy: str = "default") -> Iterator[Path]:
     """Starts an owner and a helper on loopback, and gives the cluster file for a client to join."""
-    with tempfile.TemporaryDirectory(prefix="mpc-approx-") as folder, contextlib.ExitStack() as stack:
-        settings = {"model": model, "policy": policy}
-        lines = [
-            f"{name} = {json.dumps(str(Path(value).resolve()) if Path(value).exists() else value, ensure_ascii=False)}"
-            for name, value in settings.items()
-        ]
-        lines += [f'{role}.address = "{address}"' for role, address in zip(ROLES, loopback_addresses(), strict=True)]
-        path = Path(folder, "cluster.toml")
+    with contextlib.ExitStack() as stack:
+        with scratch.explained_failures():
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mpc-approx-")), "cluster.toml")
+        settings = {"model": _absolute_if_a_path(model), "policy": _absolute_if_a_path(policy)}
+        settings |= {f"{role}.address": address for role, address in zip(ROLES, loopback_addresses(), strict=True)}
+        lines = [f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in settings.items()]
         files.write_text(path, "\n".join(lines))
         others = []
         for role in "owner", "helper":
             command = [sys.executable, "-m", "mpc_approx", "party", role, "--cluster", str(path), "--quiet"]
-            others.append(
-                stack.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True))
-            )
-            stack.callback(others[-1].kill)
+            process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True))
+            stack.callback(process.kill)
+            others.append(process)
         yield path
         for process in others:
             process.wait()
+
+
+def _absolute_if_a_path(name: str) -> str:
+    return str(Path(name).resolve()) if Path(name).exists() else name

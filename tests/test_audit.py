@@ -14,8 +14,9 @@ from spu.utils import frontend
 
 from mpc_approx import UsageError
 from mpc_approx.circuit.settings import SpuSettings
-from mpc_approx.runtime import audit, cache
+from mpc_approx.runtime import cache
 from mpc_approx.runtime.compilation import SpuProgram
+from mpc_approx.support import spu_audit
 
 X = np.array([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]], np.float32)
 ONE = np.int32(1)
@@ -55,7 +56,7 @@ def test_what_leaks_is_refused_by_name(function, message):
 )
 def test_openings_and_unknown_operations_are_refused(step, message):
     with pytest.raises(UsageError, match=message):
-        audit.require_safe(f"module {{\n    {step}\n}}")
+        spu_audit.require_safe(f"module {{\n    {step}\n}}")
 
 
 def test_only_a_baseline_may_leak():
@@ -84,7 +85,7 @@ def test_safe_forms_run(spu):
 
 def test_a_users_own_device_gets_the_same_audit(monkeypatch):
     original = stock.api.compile
-    monkeypatch.setattr(stock.api, "compile", lambda *arguments: audit.compile_safely(original, *arguments))
+    monkeypatch.setattr(stock.api, "compile", lambda *arguments: spu_audit.compile_safely(original, *arguments))
 
     def compile_(function):
         secret = [stock.libspu.Visibility.VIS_SECRET] * 2

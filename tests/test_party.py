@@ -1,4 +1,4 @@
-"""Three processes over SPU's brpc link, all on loopback."""
+"""`mpc-approx party` in three processes, all on loopback."""
 
 import contextlib
 import json
@@ -23,19 +23,10 @@ def start(tmp_path, tiny_gpt2):
     with contextlib.ExitStack() as stack:
 
         def start(role, file, *options):
-            command = [
-                sys.executable,
-                "-m",
-                "mpc_approx",
-                "party",
-                role,
-                "--cluster",
-                file,
-                "--key",
-                tmp_path / f"{role}.key",
-                *options,
-            ]
-            command += ["--weights", tiny_gpt2] * (role == "owner")
+            command = [sys.executable, "-m", "mpc_approx", "party", role, "--cluster", file]
+            command += ["--key", tmp_path / f"{role}.key", *options]
+            if role == "owner":
+                command += ["--weights", tiny_gpt2]
             pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
             process = stack.enter_context(subprocess.Popen(list(map(str, command)), text=True, **pipes))
             stack.callback(process.kill)
@@ -57,36 +48,61 @@ def failures(*processes):
     return errors
 
 
-def test_two_prompts_over_tls_with_a_slow_step_between(cluster, start, tiny_gpt2):
-    file = cluster()
+def test_prompts_over_tls_with_a_pause_and_a_refusal_between(cluster, start, tiny_gpt2):
+    file, model = cluster(), mpc_approx.load(tiny_gpt2)
     owner, client, helper = start("owner", file), start("client", file, "--tokens", 2, "--json"), start("helper", file)
-    results = []
-    for prompt in "w1 w2", "w7 w8":
-        print(prompt, file=client.stdin, flush=True)
-        results.append(json.loads(client.stdout.readline()))
-        models_for_tests.assert_same_but_for_near_ties(mpc_approx.load(tiny_gpt2), prompt, results[-1]["token_ids"], 2)
-        with pytest.raises(subprocess.TimeoutExpired):  # Longer than silence_seconds.
-            owner.wait(6 if len(results) == 1 else 0)
+
+    def ask(line):
+        print(line, file=client.stdin, flush=True)
+        return json.loads(client.stdout.readline())
+
+    models_for_tests.assert_same_but_for_near_ties(model, "w1 w2", ask("\ufeffw1 w2")["token_ids"], 2)
+    assert "tokens" in ask("w1 " * 5000)["error"]
+    with pytest.raises(subprocess.TimeoutExpired):  # Longer than silence_seconds.
+        owner.wait(6)
+    models_for_tests.assert_same_but_for_near_ties(model, "w7 w8", ask("w7 w8")["token_ids"], 2)
+    assert "error" in ask("w1 " * 5000)
     client.stdin.close()
-    assert [process.wait(60) for process in (owner, client, helper)] == [0, 0, 0]
+    assert [process.wait(60) for process in (owner, client, helper)] == [0, 2, 0]
     assert owner.stdout.read() == helper.stdout.read() == ""
     assert owner.stderr.read().count("Tracing") == 1
 
 
-@pytest.mark.parametrize(("how", "seconds"), [(signal.SIGKILL, 12), (signal.SIGSTOP, 5)], ids=["killed", "cut off"])
-def test_a_lost_party_ends_the_others(cluster, start, how, seconds):
-    file = cluster(tls=False, silence_seconds=seconds)  # By its own defaults, SPU gives up on a closed port in 9 s.
-    owner, client, helper = (
-        start(role, file, *["w1"] * (role == "client" and how == signal.SIGKILL)) for role in ROLES
-    )
+@pytest.mark.parametrize(
+    ("victim", "how", "seconds"),
+    [
+        # By its own defaults, SPU would give up on a closed port in 9 s.
+        ("worker", signal.SIGKILL, 12),
+        pytest.param("worker", signal.SIGSTOP, 5, marks=pytest.mark.slow),
+        ("main", signal.SIGSTOP, 5),
+    ],
+    ids=["killed", "cut off", "stopped"],
+)
+def test_a_lost_party_ends_the_others(cluster, start, victim, how, seconds):
+    file = cluster(tls=False, silence_seconds=seconds)
+    prompts = ["w1"] if how == signal.SIGKILL else []
+    owner, client, helper = start("owner", file), start("client", file, *prompts), start("helper", file)
     wait_for(helper, "Connected")
-    host = min(psutil.Process(helper.pid).children(), key=psutil.Process.create_time)  # A later one is a compiler.
-    host.send_signal(how)
+    main = psutil.Process(helper.pid)
+    worker = min(main.children(), key=psutil.Process.create_time)  # A later one is a compiler.
+    (main if victim == "main" else worker).send_signal(how)
     try:
         assert all("helper" in error and f"silent for {seconds} s" in error for error in failures(owner, client))
     finally:
         with contextlib.suppress(psutil.Error):
-            host.kill()
+            worker.kill()
+
+
+@pytest.mark.slow
+def test_ctrl_c_on_an_idle_client_parts_in_good_order(cluster, start):
+    file = cluster(tls=False)
+    owner, client, helper = (start(role, file) for role in ROLES)
+    print("w1 " * 5000, file=client.stdin, flush=True)
+    wait_for(client, "error")
+    with pytest.raises(subprocess.TimeoutExpired):
+        client.wait(3)
+    client.send_signal(signal.SIGINT)
+    assert [process.wait(60) for process in (owner, client, helper)] == [0, 130, 0]
 
 
 def test_a_wrong_certificate_is_refused(cluster, start, tmp_path):
@@ -136,7 +152,7 @@ def test_a_busy_port_and_a_missing_party(cli, cluster):
         assert "cannot listen" in cli("party", "helper", "--cluster", file)[2]
     status, _, err = cli("party", "helper", "--cluster", file)
     assert status == 3
-    assert "Check that both are running" in err
+    assert "Check that all three parties run" in err
 
 
 def test_one_command_on_loopback(cli, tiny_gpt2):

@@ -56,6 +56,8 @@ class Cluster:
     # How long to wait for the others to start, and how long one may be silent.
     connect_seconds: float = 120
     silence_seconds: float = 30
+    # The model's branch, tag or commit on the hub.
+    revision: str = ""
 
     __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
 
@@ -74,7 +76,10 @@ class Cluster:
 
     @property
     def parties(self) -> list[Party]:
-        return [getattr(self, role) for role in ROLES]
+        return [self.owner, self.client, self.helper]
+
+    def party(self, role: str) -> Party:
+        return self.parties[ROLES.index(role)]
 
     @property
     def uses_tls(self) -> bool:

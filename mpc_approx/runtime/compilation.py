@@ -20,11 +20,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.lib import xla_client
 
+from mpc_approx import _compat
 from mpc_approx.circuit.settings import SpuSettings
 from mpc_approx.errors import RunError, spu_reason
-from mpc_approx.runtime import audit, cache, scratch, spu_compiler
+from mpc_approx.runtime import cache, scratch, spu_compiler
+from mpc_approx.support import spu_audit
 
 
 class SpuProgram:
@@ -45,7 +46,7 @@ class SpuProgram:
         self, settings: SpuSettings, function: Callable[..., Any], arguments: Sequence[Any], public: Sequence[bool]
     ) -> None:
         self.settings, self.inputs, self.public = settings, jax.tree.leaves(arguments), tuple(public)
-        hlo, self.result = _trace(function, arguments)
+        hlo, self.result = _compat.lower_for_spu(function, arguments)
         options = ["".join("p" if flag else "s" for flag in public), *_switches(settings)]
         self._entry = cache.Entry(_identity(hlo, options))
         self._text = self._entry.read()
@@ -61,7 +62,7 @@ class SpuProgram:
                 self._entry.write(self._text)
         assert self._text is not None
         if not self.settings.baseline:
-            audit.require_safe(self._text)
+            spu_audit.require_safe(self._text)
         return self._text
 
     @functools.cached_property
@@ -86,7 +87,7 @@ def _identity(hlo: bytes, options: list[str]) -> bytes:
     import spu
 
     compiler = f"{spu.__version__} {os.path.getsize(spu.libspu.__file__)} {options}"
-    return f"{compiler}\n{xla_client.XlaComputation(hlo).as_hlo_text(print_large_constants=True)}".encode()
+    return f"{compiler}\n{_compat.hlo_text(hlo)}".encode()
 
 
 class _Compiler:
@@ -117,22 +118,6 @@ class _Compiler:
         text = stream.read().decode(errors="replace")
         if not status:
             return text
-        scratch.require_space()
         if lacking := re.search(r"failed to legalize operation '\w+\.(\w+)'", text):
             raise RunError(f"SPU does not have the operation {lacking[1]}. Write the function without it.")
-        raise RunError(f"SPU's compiler failed: {spu_reason(text) or f'status {status}'}")
-
-
-def _trace(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes, Any]:
-    """The steps of SPU's front end that come before its compiler."""
-    from spu.utils import frontend
-
-    def program(*given: Any) -> Any:  # A new function each time, so that JAX's cache cannot hide a changed policy.
-        return function(*given)
-
-    with frontend._jax_lock:
-        patches = frontend._patch_jax()
-        try:
-            return frontend._jax_compilation(program, (), None, arguments, {})
-        finally:
-            frontend._restore_jax_patch(patches)
+        raise scratch.full_disk() or RunError(f"SPU's compiler failed: {spu_reason(text) or f'status {status}'}")

@@ -22,8 +22,9 @@ def explained_failures() -> Iterator[None]:
         raise RunError(f"Cannot write temporary files: {error.strerror}. {_REMEDY}") from None
 
 
-def require_space() -> None:
-    """Call it after another process has failed: on a full disk, that one may not even have been able to say why."""
+def full_disk() -> RunError | None:
+    """The error to give if the disk is full. A process that fails for that reason may be unable to say so."""
     folder = tempfile.gettempdir()
     if shutil.disk_usage(folder).free < _ALMOST_NOTHING:
-        raise RunError(f"The disk that holds {folder} is full. {_REMEDY}")
+        return RunError(f"The disk that holds {folder} is full. {_REMEDY}")
+    return None

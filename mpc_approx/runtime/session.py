@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
 import json
 import multiprocessing
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -24,14 +27,18 @@ import numpy as np
 from mpc_approx.circuit.cost import Cost
 from mpc_approx.circuit.format import Format
 from mpc_approx.circuit.settings import SpuSettings
-from mpc_approx.errors import RunError
+from mpc_approx.errors import RunError, UsageError, require_choice
+from mpc_approx.runtime import encoding, scratch
 from mpc_approx.runtime.cluster import ROLES, Cluster
 from mpc_approx.runtime.compilation import SpuProgram
+from mpc_approx.support.arrays import dtype_on_spu
 
 # SPU allocates a new array at each step. Keeping freed memory, in huge pages, spares it most page faults.
 ALLOCATOR = (
     "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.arena_max=1:glibc.malloc.hugetlb=1"
 )
+_CLOSED = "This session is closed. Open a new one."
+_DIGEST_DIGITS = 16
 
 
 def tuned_environment(parties: int) -> dict[str, str]:
@@ -44,12 +51,13 @@ def tuned_environment(parties: int) -> dict[str, str]:
 
 @dataclass(frozen=True, eq=False)
 class Shared:
-    """An array that the parties hold. It is freed when the last reference to it goes."""
+    """An array that the parties of one session hold. It is freed when the last reference to it goes."""
 
     name: str
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     public: bool = False
+    session_key: object = field(default=None, repr=False)
 
 
 class Session:
@@ -58,7 +66,8 @@ class Session:
         with mpc_approx.Session() as session:
             y = session(function)(x)    # share, run, reveal
 
-    In a cluster, all parties must make the same calls in the same order.
+    Several threads may use a session, and take turns. In a cluster, all parties must make the same calls in the same
+    order.
 
     Attributes:
       cost: the bytes and messages of all runs so far. In a cluster, this party's own.
@@ -77,50 +86,51 @@ class Session:
         key: str = "",
     ) -> None:
         self.settings = settings or SpuSettings(protocol, Format(ring_bits, fraction_bits))
+        if cluster:
+            require_choice("role", role, ROLES)
+            if self.settings.parties != len(ROLES):
+                raise UsageError(f"A cluster has three parties, which {self.settings.protocol} cannot use. Use aby3.")
         self.roles = (role,) if cluster else ROLES
         self.cost, self.seconds = Cost(), 0.0
-        self._names, self._garbage = (f"v{i}" for i in itertools.count()), list[str]()
-        self._installed: set[str] = set()
+        self._is_in_cluster = cluster is not None
+        self._key = object()  # Marks our handles, without their keeping the session alive.
+        self._lock = threading.RLock()
+        self._array_numbers, self._program_numbers = itertools.count(), itertools.count()
+        self._installed: weakref.WeakKeyDictionary[SpuProgram, str] = weakref.WeakKeyDictionary()
+        # The names of arrays and programs that nothing refers to any more.
+        self._garbage: list[str] = []
+        with scratch.explained_failures():
+            folder = os.path.abspath(tempfile.mkdtemp(prefix="mpc-approx-"))
         self._connection, theirs = multiprocessing.Pipe()
-        scratch = tempfile.mkdtemp(prefix="mpc-approx-")
-        # The child finds the same packages as we do, and none in the working folder that we would not.
-        start = (
-            f"import runpy, sys; sys.path[:] = {sys.path!r}; "
-            "runpy.run_module('mpc_approx.runtime.worker', run_name='__main__')"
-        )
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", start, str(theirs.fileno()), scratch],
-            env=tuned_environment(len(self.roles)),
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C comes to us, and we end the child.
-        )
-        theirs.close()
-        self.abort = weakref.finalize(self, _end, self.process, scratch)
+        with theirs:
+            self.process = _start_worker(theirs.fileno(), folder, len(self.roles))
+        self.abort = weakref.finalize(self, _end, self.process, folder)
         self._post("start", self.settings, cluster, role, key)
 
     def __enter__(self) -> Session:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self.abort() if error else self.close()
+        if error:
+            self.abort()
+        else:
+            self.close()
 
     def close(self) -> None:
-        try:
-            if self.abort.alive and self.roles != ROLES:
+        """Ends the parties here. In a cluster, it first waits for the others to close too."""
+        with self._lock:
+            if self.abort.alive and self._is_in_cluster:
                 self._call("finish")
-                with contextlib.suppress(RunError):  # Every party is done, so losing one now harms nothing.
-                    self._call("hang_up")
-        finally:
             self.abort()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Makes a function that shares its arguments, runs on SPU and reveals the result."""
-        return lambda *arguments: self.reveal(
-            self.run(self.compile(function, *(shared := self.share(arguments))), *shared)
-        )
+
+        def on_spu(*arguments: Any) -> Any:
+            shared = self.share(arguments)
+            return self.reveal(self.run(self.compile(function, *shared), *shared))
+
+        return on_spu
 
     def share(self, tree: Any, source: str = "client", public: bool = False) -> Any:
         """Shares a tree of arrays. Parties other than `source` pass only shapes. Returns before the work is done."""
@@ -132,16 +142,25 @@ class Session:
         self._post("reserve", elements * len(self.roles) * self.settings.format.ring_bits / 4)
 
     def share_each(self, arrays: Iterable[Any], source: str, public: bool = False) -> list[Shared]:
-        """As `share`, for arrays that are made one at a time."""
-        handles = []
-        for array in arrays:
-            array = array if isinstance(array, jax.ShapeDtypeStruct) else np.asarray(array)
-            is_half = array.dtype in (np.dtype(np.float16), np.dtype(jnp.bfloat16))
-            dtype = np.dtype(np.float32) if is_half else jax.dtypes.canonicalize_dtype(array.dtype)
-            handles.append(self._handle(array.shape, dtype, public))
-            if public or source in self.roles:
-                self._post("stage", handles[-1].name, np.array(array, dtype, order="C", copy=False))
-        self._post("share", {handle.name: (handle.shape, handle.dtype) for handle in handles}, source, public)
+        """As `share`, for arrays that are made one at a time. If one is refused, none is shared."""
+        require_choice("source", source, ROLES)
+        with self._lock:
+            shapes, tags = [], []
+            try:
+                for position, given in enumerate(arrays):
+                    array = given if isinstance(given, jax.ShapeDtypeStruct) else np.asarray(given)
+                    if public or source in self.roles:
+                        array = self._encodable(array)
+                        self._post("stage", position, array)
+                    shapes.append(jax.ShapeDtypeStruct(array.shape, dtype_on_spu(array.dtype)))
+                    # Each party brings its own copy of a public array. `run` compares names, and so these values too.
+                    tags.append(_digest(np.asarray(array).tobytes()) if public and self._is_in_cluster else "")
+            except BaseException:
+                with contextlib.suppress(RunError):
+                    self._post("unstage")
+                raise
+            handles = [self._handle(shape, public=public, tag=tag) for shape, tag in zip(shapes, tags, strict=True)]
+            self._post("share", {each.name: shape for each, shape in zip(handles, shapes, strict=True)}, source, public)
         return handles
 
     def compile(self, function: Callable[..., Any], *arguments: Any) -> SpuProgram:
@@ -151,79 +170,169 @@ class Session:
         return SpuProgram(self.settings, function, shapes, public)
 
     def run(self, program: SpuProgram, *arguments: Any) -> Any:
-        if program.digest not in self._installed:
-            self._post("install", program.digest, program.text)
-            self._installed.add(program.digest)
-        self.wait()
-        results = jax.tree.map(lambda shape: self._handle(shape.shape, shape.dtype), program.result)
-        start = time.perf_counter()
-        traffic = self._call(
-            "run", program.digest, *([leaf.name for leaf in jax.tree.leaves(tree)] for tree in (arguments, results))
-        )
-        self.seconds += time.perf_counter() - start
-        self.cost += Cost(sum(sent for sent, _ in traffic), max(messages for _, messages in traffic))
+        """Runs a program on trees of `Shared`, and returns such a tree. A cluster first compares the two."""
+        handles = jax.tree.leaves(arguments)
+        inputs = self._names_of(handles)
+        self._require_match(program, handles)
+        digest = program.digest  # Waits for the compiler, while other threads may use the session.
+        with self._lock:
+            if program not in self._installed:
+                name = f"program{next(self._program_numbers)}"
+                self._post("install", name, program.text)
+                self._installed[program] = name
+                weakref.finalize(program, self._garbage.append, name)
+            self.wait()
+            self.agree(
+                {
+                    "the program": digest[:_DIGEST_DIGITS],
+                    "which arrays it takes, or the values of public ones": _digest(" ".join(inputs).encode()),
+                    "SPU's settings": repr(self.settings),
+                }
+            )
+            results = jax.tree.map(self._handle, program.result)
+            start = time.perf_counter()
+            self.cost += self._call("run", self._installed[program], inputs, self._names_of(jax.tree.leaves(results)))
+            self.seconds += time.perf_counter() - start
         return results
 
     def reveal(self, tree: Any, receiver: str = "client") -> Any:
         """The values, for `receiver` alone. Other parties get None."""
+        require_choice("receiver", receiver, ROLES[: self.settings.parties])
         leaves, structure = jax.tree.flatten(tree)
-        arrays = self._call("reveal", [leaf.name for leaf in leaves], receiver)
+        arrays = self._call("reveal", self._names_of(leaves), receiver)
         return None if arrays is None else structure.unflatten(arrays)
 
     def exchange(self, message: Any) -> dict[str, Any]:
         """What each party of a cluster says, by role. Messages travel as JSON."""
-        if self.roles == ROLES:
+        if not self._is_in_cluster:
             return dict.fromkeys(ROLES, message)
         return dict(zip(ROLES, map(json.loads, self._call("exchange", json.dumps(message))), strict=True))
 
+    def agree(self, facts: Mapping[str, Any]) -> None:
+        """Compares facts, each a description and a JSON value, between the parties. A difference ends the session."""
+        if not self._is_in_cluster:
+            return
+        said = {role: each if isinstance(each, dict) else {} for role, each in self.exchange(dict(facts)).items()}
+        differences = []
+        for fact in dict.fromkeys(itertools.chain(*said.values())):
+            values = {role: theirs.get(fact) for role, theirs in said.items()}
+            if any(value != values["owner"] for value in values.values()):
+                differences.append(f"{fact} ({', '.join(f'{role}: {value!r}' for role, value in values.items())})")
+        if differences:
+            with contextlib.suppress(RunError):
+                self.close()  # In good order, so that every party gets to say why.
+            raise RunError(f"The parties disagree on {'; and on '.join(differences)}. Make these the same everywhere.")
+
     def wait(self) -> None:
         """Returns once the child has done all that it was asked, and has freed what nothing refers to."""
-        count = len(self._garbage)
-        self._call("drop", self._garbage[:count])
-        del self._garbage[:count]
+        with self._lock:
+            count = len(self._garbage)  # The collector may add more meanwhile.
+            self._call("drop", self._garbage[:count])
+            del self._garbage[:count]
 
     def failure(self) -> Exception:
         """Why the child ended."""
-        try:
-            while not isinstance(reply := self._connection.recv(), Exception):
-                pass
-            return reply
-        except (EOFError, OSError):
-            code = self.process.wait()
-            hint = (
-                " The system may have run out of memory; `mpc-approx profile` estimates the need." if code == -9 else ""
-            )
-            return RunError(f"The process that runs SPU ended with status {code}.{hint}")
+        with self._lock, contextlib.suppress(EOFError, OSError):
+            while True:
+                if isinstance(reply := self._connection.recv(), Exception):
+                    return reply
+        status = self.process.wait()
+        if not self.abort.alive:
+            return RunError(_CLOSED)
+        message = f"The process that runs SPU ended with status {status}."
+        if status == -signal.SIGKILL:
+            message += " The system may have run out of memory; `mpc-approx profile` estimates the need."
+        return RunError(message)
 
-    def _handle(self, shape: tuple[int, ...], dtype: Any, public: bool = False) -> Shared:
-        handle = Shared(next(self._names), tuple(shape), np.dtype(dtype), public)
-        weakref.finalize(handle, self._garbage.append, handle.name)
+    def _encodable(self, array: np.ndarray | jax.ShapeDtypeStruct) -> np.ndarray:
+        if isinstance(array, jax.ShapeDtypeStruct):
+            raise UsageError(
+                "The source of a secret, and every party for a public array, must pass values, not shapes."
+            )
+        encoding.require_encodable(array, self.settings.format)
+        with np.errstate(over="ignore"):  # A mask in float64 may become −inf.
+            return np.array(array, dtype_on_spu(array.dtype), order="C", copy=False)
+
+    def _handle(self, shape: jax.ShapeDtypeStruct, *, public: bool = False, tag: str = "") -> Shared:
+        name = f"array{next(self._array_numbers)}-{tag}"
+        handle = Shared(name, tuple(shape.shape), np.dtype(shape.dtype), public, self._key)
+        weakref.finalize(handle, self._garbage.append, name)
         return handle
 
-    def _post(self, command: str, *arguments: Any, wants_reply: bool = False) -> None:
-        if not self.abort.alive:
-            raise RunError("This session is closed. Open a new one.")
-        try:
-            self._connection.send((command, arguments, wants_reply))
-        except OSError:
-            raise self.failure() from None
+    def _names_of(self, handles: list[Any]) -> list[str]:
+        for handle in handles:
+            if not isinstance(handle, Shared):
+                raise UsageError(f"Expected a shared array, but got {type(handle).__name__}. Call `share` on it first.")
+            if handle.session_key is not self._key:
+                raise UsageError("This shared array belongs to another Session. Use it there, or share it again here.")
+        return [handle.name for handle in handles]
+
+    def _require_match(self, program: SpuProgram, handles: list[Shared]) -> None:
+        """SPU checks none of this, and the audit holds only for the settings and the secrecy that it saw."""
+        remedy = "Compile it in this session, for these arguments."
+        if program.settings != self.settings:
+            raise UsageError(f"The program was compiled for other settings of SPU. {remedy}")
+        if len(handles) != len(program.inputs):
+            raise UsageError(f"The program takes {len(program.inputs)} arrays, but got {len(handles)}. {remedy}")
+        for position, (handle, expected) in enumerate(zip(handles, program.inputs, strict=True)):
+            if program.public[position] and not handle.public:
+                raise UsageError(f"Array {position} is secret, but the program takes it to be public. {remedy}")
+            is_float, takes_float = (jnp.issubdtype(each.dtype, jnp.floating) for each in (handle, expected))
+            if handle.shape != expected.shape or is_float != takes_float:
+                raise UsageError(
+                    f"Array {position} is {handle.dtype}{list(handle.shape)}, "
+                    f"but the program takes {expected.dtype}{list(expected.shape)}. {remedy}"
+                )
+
+    def _post(self, command: str, *arguments: Any) -> None:
+        """Sends the child a command. If that fails there, the next `_call` says so."""
+        with self._talking():
+            self._connection.send((command, arguments, False))
 
     def _call(self, command: str, *arguments: Any) -> Any:
-        self._post(command, *arguments, wants_reply=True)
-        try:
+        with self._talking():
+            self._connection.send((command, arguments, True))
             reply = self._connection.recv()
-        except (EOFError, OSError):
-            reply = self.failure()
-        except KeyboardInterrupt:  # The reply would be taken for that of the next command.
-            self.abort()
-            raise
-        if isinstance(reply, Exception):
-            self.abort()
-            raise reply
+            if isinstance(reply, Exception):
+                raise reply
         return reply
 
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        """One thread's turn on the connection. After an interruption, replies would be out of step with commands."""
+        with self._lock:
+            if not self.abort.alive:
+                raise RunError(_CLOSED)
+            try:
+                yield
+            except BaseException as error:
+                reason = self.failure() if isinstance(error, EOFError | OSError) else error
+                self.abort()
+                raise reason from None
 
-def _end(process: subprocess.Popen[bytes], scratch: str) -> None:
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:_DIGEST_DIGITS]
+
+
+def _start_worker(descriptor: int, folder: str, parties: int) -> subprocess.Popen[bytes]:
+    # The child finds the same packages as we do, and none in the working folder that we would not.
+    script = (
+        f"import runpy, sys; sys.path[:] = {list(map(os.path.abspath, sys.path))!r}; "
+        "runpy.run_module('mpc_approx.runtime.worker', run_name='__main__')"
+    )
+    return subprocess.Popen(
+        [sys.executable, "-c", script, str(descriptor), folder],
+        env=tuned_environment(parties),
+        pass_fds=[descriptor],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C comes to us, and we end the child.
+    )
+
+
+def _end(process: subprocess.Popen[bytes], folder: str) -> None:
     process.kill()
     process.wait()
-    shutil.rmtree(scratch, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
