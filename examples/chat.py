@@ -4,5 +4,5 @@ import mpc_approx
 
 with mpc_approx.Generator("HuggingFaceTB/SmolLM2-135M-Instruct") as generator:
     for question in "What is the capital of France?", "What is the largest planet?":
-        prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
-        print(question, generator.generate(prompt, tokens=9, pad_to=20).text)
+        messages = [{"role": "system", "content": "Answer briefly."}, {"role": "user", "content": question}]
+        print(question, generator.generate(messages, tokens=9, pad_to=28).text)

@@ -11,12 +11,9 @@ import os
 import subprocess
 import sys
 
-import jax
-import numpy as np
 import secretflow as sf
 
 import mpc_approx
-from mpc_approx.inference.decoding import Decoder, Job
 
 PARTIES = ("alice", "bob", "carol")
 
@@ -55,23 +52,20 @@ def run(options):
     model = mpc_approx.load(options.model, dtype=options.dtype)  # Everyone reads the configuration; it is public.
     ids = bob(lambda: model.encode(options.prompt)[None])()
     length = sf.reveal(bob(lambda ids: ids.shape[1])(ids))
-    decoder = Decoder(model, Job(batch=1, length=length, tokens=options.tokens))
 
-    # Both programs are prepared from shapes alone, and they share one set of weights.
-    first = mpc_approx.prepare(decoder.first, model.shapes, jax.ShapeDtypeStruct((1, length), np.int32), None, None)
-    places = [decoder.place(np.array([length]), made) for made in range(1, options.tokens)]
-    step = places and mpc_approx.prepare(decoder.step, model.shapes, first.result, places[0], None, public=[1])
-    weights = alice(lambda: first.derive(model.weights))().to(spu)
+    # Every party prepares the programs, from shapes alone. Only alice opens the weights.
+    generation = mpc_approx.prepare_generation(model, length, options.tokens)
+    weights = alice(lambda: generation.derive(model.weights))().to(spu)
 
-    states = [spu(lambda weights, ids: first.run(weights, ids, None, None))(weights, ids.to(spu))]
-    for place in places:
-        states.append(spu(lambda *arguments: step.run(*arguments, None))(weights, states[-1], place))
-    tokens = spu(lambda *states: [state["token"][0] for state in states])(*states).to(bob)
-    sf.wait(
-        bob(lambda tokens: print(options.prompt + model.continuation(options.prompt, map(int, tokens)), flush=True))(
-            tokens
-        )
-    )
+    states = [spu(generation.first)(weights, ids.to(spu))]
+    for place in generation.places:
+        states.append(spu(generation.step)(weights, states[-1], place))
+    tokens = spu(lambda *states: [state["token"][0] for state in states])(*states)
+
+    def show(tokens):
+        print(options.prompt + model.continuation(options.prompt, map(int, tokens)), flush=True)
+
+    sf.wait(bob(show)(tokens.to(bob)))
     sf.shutdown()
 
 

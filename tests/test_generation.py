@@ -68,7 +68,7 @@ def test_the_encoders_output_is_projected_once(tmp_path):
     step = mpc_approx.prepare(decoder.step, model.shapes, first.result, decoder.place(ids[0, :1], 1), None, public=[1])
 
     def projections(prepared):
-        return sum(node.kind == "matmul" and node.size == 37 * 32 for node in prepared.plan.graph.nodes)
+        return sum(node.kind == "matmul" and node.size == 37 * 32 for node in prepared.program.graph.nodes)
 
     assert projections(first) >= 4
     assert projections(step) == 0
@@ -77,7 +77,7 @@ def test_the_encoders_output_is_projected_once(tmp_path):
 def test_reuse_streaming_and_the_end_of_a_text(tiny_gpt2, spu, monkeypatch):
     model = mpc_approx.load(tiny_gpt2)
     exact, _ = models_for_tests.exact_greedy(model, "w1 w2", 4)
-    model.config.eos_token_id = exact[1]
+    model.generation_config["eos_token_id"] = exact[1]
     ending = exact[: exact.index(exact[1]) + 1]
     generator, revealed, streamed = mpc_approx.Generator(model, session=spu.session), [], []
     reveal = spu.session.reveal

@@ -8,10 +8,14 @@ Several prompts run as one batch. Example:
 from __future__ import annotations
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpc_approx.cli import common
 from mpc_approx.errors import UsageError
+
+if TYPE_CHECKING:
+    from mpc_approx.inference.generation import Generation, Generator
+    from mpc_approx.models import Model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +35,10 @@ def add_request(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--temperature", type=float, default=0.0, metavar="T", help="sample at this temperature (default: 0, greedy)"
     )
-    parser.add_argument("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")
+    parser.add_argument("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens; 0 for all")
+    parser.add_argument(
+        "--top-p", type=float, metavar="P", help="sample among the likeliest tokens that hold P of the probability"
+    )
     parser.add_argument("--seed", type=int, metavar="N", help="make sampling repeatable")
     parser.add_argument(
         "--pad-to", type=int, default=0, metavar="N", help="pad prompts to N tokens, to keep their length secret"
@@ -39,6 +46,13 @@ def add_request(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stream", action="store_true", help="show the text as it is made")
     parser.add_argument(
         "--stop-early", action="store_true", help="stop at the end of the text; the other parties learn its length"
+    )
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="SETTING",
+        help="go on without a setting of generation_config.json that mpc-approx lacks, such as num_beams",
     )
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     common.add_json(parser)
@@ -62,22 +76,23 @@ def run(options: argparse.Namespace) -> None:
 
 
 def settings(options: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("tokens", "temperature", "top_k", "seed", "pad_to", "stop_early")}
+    names = "tokens", "temperature", "top_k", "top_p", "seed", "pad_to", "stop_early", "ignore"
+    return {name: getattr(options, name) for name in names}
 
 
-def request(generator: Any, prompt: str | list[str], options: argparse.Namespace) -> Any:
-    def stream(text: Any) -> None:
+def request(generator: Generator, prompt: str | list[str], options: argparse.Namespace) -> Generation:
+    def stream(text: str | list[str]) -> None:
         common.say(" | ".join([text] if isinstance(text, str) else text).replace("\n", "\\n"))
 
     return generator.generate(prompt, stream=stream if options.stream else None, **settings(options))
 
 
-def show(model: Any, prompts: list[str], result: Any, options: argparse.Namespace) -> None:
+def show(model: Model, prompts: list[str], result: Generation, options: argparse.Namespace) -> None:
     from mpc_approx.reports import tables, terminal
 
     if options.json:
         return common.print_json(result)
     for prompt, text in zip(prompts, [result.text] if isinstance(result.text, str) else result.text, strict=True):
-        print(terminal.plain(text if model.config.is_encoder_decoder else prompt + text))
+        print(terminal.plain(prompt + text if model.writer.continues_prompt else text))
     traffic = f"{tables.size(result.bytes)} sent by all parties, {result.messages:,} messages"
     print(f"\n{traffic}, {result.seconds:.1f} seconds, after {result.setup_seconds:.1f} seconds of set-up", flush=True)
