@@ -15,8 +15,8 @@ import numpy as np
 import mpc_approx
 from mpc_approx.analysis.calibration import calibrate_model
 from mpc_approx.analysis.profiling import profile_model
-from mpc_approx.analysis.quality.language import check_model
-from mpc_approx.analysis.quality.metrics import compare
+from mpc_approx.analysis.quality.hub_models import check_model
+from mpc_approx.analysis.quality.measures import Criteria
 
 
 def row(name, stage, metrics, megabytes=""):
@@ -28,19 +28,19 @@ def row(name, stage, metrics, megabytes=""):
 
 def precisions(model, ids, spu):
     """The transformers model itself with its blocks in each dtype."""
-    targets = np.pad(ids[:, 1:], ((0, 0), (0, 1)), constant_values=-1)
+    criteria = Criteria(logits=True, targets=np.pad(ids[:, 1:], ((0, 0), (0, 1)), constant_values=-1))
     exact = [np.asarray(model.logits(model.weights, ids))]
     for dtype in mpc_approx.models.DTYPES:
         narrow = mpc_approx.load(model.name, dtype=dtype)
         row(
             dtype,
             "plain JAX",
-            compare(exact, [np.asarray(jax.jit(narrow.logits)(model.weights, ids), np.float32)], True, targets),
+            criteria.measure(exact, [np.asarray(jax.jit(narrow.logits)(model.weights, ids), np.float32)]),
         )
         if spu:
             shared, run = mpc_approx.prepare(narrow.logits, model.weights, ids)
             with mpc_approx.Session() as session:
-                row(dtype, "SPU", compare(exact, [session(run)(shared, ids)], True, targets))
+                row(dtype, "SPU", criteria.measure(exact, [session(run)(shared, ids)]))
 
 
 def main():

@@ -5,26 +5,27 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from mpc_approx.circuit.cost import NETWORKS, Cost
 from mpc_approx.circuit.format import Format
-from mpc_approx.compiler import estimate, hoist, pipeline
-from mpc_approx.compiler.audit import HAZARDS
+from mpc_approx.compiler import estimate
+from mpc_approx.compiler.audit import HAZARDS, describe_hazard
 from mpc_approx.compiler.graph import Graph, Node, hashable
-from mpc_approx.compiler.prepare import trace_model
+from mpc_approx.compiler.program import TracedModel, Under, optimize_model, trace_model
 from mpc_approx.policy.ledger import Ledger
 from mpc_approx.policy.recipes import Recipe, as_recipe
 from mpc_approx.policy.rules import Policy
 from mpc_approx.runtime import memory
 from mpc_approx.runtime.session import Session
 from mpc_approx.support import scopes
+
+if TYPE_CHECKING:
+    from mpc_approx.models import Model
 
 # Local work of three parties on two cores, from the benchmarks' machine: a secret multiply-add, reading a weight, a
 # byte sent, and a message.
@@ -76,6 +77,7 @@ def profile(
     *inputs: Any,
     policy: Policy | str | None = None,
     baseline: Policy | str = "stock",
+    under: Under = "prepare",
     measure: bool = False,
     public: Collection[int] = (),
     ring_bits: int = 64,
@@ -87,25 +89,25 @@ def profile(
       function, weights, *inputs, public: as for `prepare`. `weights` may be None.
       policy: a `Policy`, a preset, a saved policy's path, or one of the recipes "stock", "tutorial", "puma", "best".
       baseline: what to compare with, in the same forms.
+      under: how you will run it, "prepare" or "approximate".
       measure: run on SPU, with zeros for data, instead of estimating.
       ring_bits, fraction_bits: SPU's number format.
     """
-    graph = trace_model(function, weights, inputs, public).graph
+    model = trace_model(function, weights, inputs, public, under=under)
     recipes = [as_recipe(each, Format(ring_bits, fraction_bits)) for each in (baseline, policy)]
-    return Profile(measure, *(_costs(graph, recipe, measure) for recipe in recipes))
+    return Profile(measure, *(_costs(model, recipe, measure) for recipe in recipes))
 
 
-def _costs(graph: Graph, recipe: Recipe, measure: bool) -> Costs:
+def _costs(model: TracedModel, recipe: Recipe, measure: bool) -> Costs:
     ledger = Ledger(recipe.policy, baseline=recipe.settings.baseline)
-    graph = pipeline.optimize(graph, ledger)
-    graph = hoist.hoist(graph)[1] if recipe.policy.rewrites else graph
-    weights = sum(node.size for node in graph.inputs if node.is_weight)
-    work = [node for node in graph.nodes if node.inputs and not node.is_constant]
-    parts = _measured(graph, work, recipe) if measure else [(node, _estimated(node, recipe)) for node in work]
+    program = optimize_model(model, ledger)
+    graph, weights = program.graph, sum(node.size for node in program.shared.values())
+    costs = estimate.node_costs(graph, recipe.settings)
+    parts = _measured(graph, costs, recipe) if measure else {node: _estimated(node, cost) for node, cost in costs.items()}
 
     by_layer: dict[str, Usage] = collections.defaultdict(Usage)
     by_operation: dict[str, Usage] = collections.defaultdict(Usage)
-    for node, usage in parts:
+    for node, usage in parts.items():
         if usage.bytes:
             by_layer[scopes.layer_of(node.path)] += usage
             by_operation[node.kind] += usage
@@ -125,56 +127,74 @@ def _costs(graph: Graph, recipe: Recipe, measure: bool) -> Costs:
 
 
 def describe_remaining(ledger: Ledger) -> list[str]:
-    return [f"{count} × {op}, which {HAZARDS[op]}" for op, count in ledger.remaining.items()]
+    return [f"{count} × {op}, which {describe_hazard(op)}" for op, count in ledger.remaining.items()]
 
 
-def _estimated(node: Node, recipe: Recipe) -> Usage:
-    cost = estimate.node_cost(node, recipe.settings)
+def _estimated(node: Node, cost: Cost) -> Usage:
     seconds = cost.bytes * _SECONDS_PER_BYTE + cost.messages * _SECONDS_PER_MESSAGE
-    if node.kind in ("matmul", "embed") and len(node.inputs) == 2 and node.size:
-        a, b = (x.size for x in node.inputs)
-        products = a * b if node.kind == "embed" else (a * b * node.size) ** 0.5
-        seconds += products * _SECONDS_PER_PRODUCT + max(a, b) * _SECONDS_PER_WEIGHT
+    if products := _multiply_adds(node):
+        seconds += products * _SECONDS_PER_PRODUCT + max(x.size for x in node.inputs) * _SECONDS_PER_WEIGHT
     return Usage(cost.bytes, cost.messages, seconds)
 
 
-def _measured(graph: Graph, work: list[Node], recipe: Recipe) -> list[tuple[Node, Usage]]:
-    """Runs each stretch of one layer and one kind as a program of its own. Costs do not depend on the data."""
-    stretches: list[tuple[Node, list[Node]]] = []
+def _multiply_adds(node: Node) -> float:
+    if len(node.inputs) != 2 or not node.size:
+        return 0
+    a, b = node.inputs
+    if node.op == "conv_general_dilated":
+        return node.size * b.size / b.shape[node.params["dimension_numbers"].rhs_spec[0]]
+    if node.kind == "matmul":  # m·k·n, from the sizes m·k, k·n and m·n.
+        return (a.size * b.size * node.size) ** 0.5
+    return a.size * b.size if node.kind == "embed" else 0
+
+
+@dataclass
+class _Stretch:
+    """Nodes that run as one program: a costly operation or the steps of one function, and the free ones before it."""
+
+    label: Node
+    nodes: list[Node] = field(default_factory=list)
+
+    @property
+    def work(self) -> Hashable:
+        """Equal for stretches that do the same, so that each is run once."""
+        place = {node: i for i, node in enumerate(self.nodes)}
+        return tuple(
+            (node.op, hashable(node.params), *(place.get(x, (x.aval, x.is_secret, x.is_constant)) for x in node.inputs))
+            for node in self.nodes
+        )
+
+
+def _measured(graph: Graph, costs: dict[Node, Cost], recipe: Recipe) -> dict[Node, Usage]:
+    """Runs each stretch on zeros, since costs do not depend on the data."""
+    stretches = _stretches(graph, costs)
+    known: dict[Hashable, Usage] = {}
+    with Session(settings=recipe.settings) as session:
+        for stretch in stretches:
+            if stretch.work not in known:
+                known[stretch.work] = _run_stretch(session, graph, stretch.nodes)
+    return {stretch.label: known[stretch.work] for stretch in stretches}
+
+
+def _stretches(graph: Graph, costs: dict[Node, Cost]) -> list[_Stretch]:
+    work = [node for node in costs if node.inputs and not node.is_constant]
+    stretches: list[_Stretch] = []
     waiting: list[Node] = []
     for node in work:
         waiting.append(node)
-        if estimate.node_cost(node, recipe.settings).bytes or node is work[-1] or node.op in HAZARDS:
-            last = stretches[-1][0] if stretches else None
-            if not (last and node.part_of and (last.path, last.kind) == (node.path, node.kind)):
-                stretches.append((node, []))
-            stretches[-1][1].extend(waiting)
+        if costs[node].bytes or node is work[-1] or node.op in HAZARDS:
+            last = stretches[-1].label if stretches else None
+            continues_function = last and node.part_of and (last.path, last.kind) == (node.path, node.kind)
+            if not continues_function:
+                stretches.append(_Stretch(node))
+            stretches[-1].nodes += waiting
             waiting = []
-
-    known: dict[Any, Usage] = {}
-    with Session(settings=recipe.settings) as session:
-        for _, nodes in stretches:
-            if (key := _shape_of(nodes)) not in known:
-                known[key] = _run_stretch(session, graph, nodes)
-    return [(label, known[_shape_of(nodes)]) for label, nodes in stretches]
-
-
-def _shape_of(nodes: list[Node]) -> Any:
-    """Equal for stretches that do the same work, so that each is run once."""
-    place = {node: i for i, node in enumerate(nodes)}
-    return tuple(
-        (node.op, hashable(node.params), *(place.get(x, (x.aval, x.is_secret, x.is_constant)) for x in node.inputs))
-        for node in nodes
-    )
+    return stretches
 
 
 def _run_stretch(session: Session, graph: Graph, nodes: list[Node]) -> Usage:
     inside = set(nodes)
-    inputs = tuple(
-        dict.fromkeys(
-            x for x in itertools.chain(*(node.inputs for node in nodes)) if x not in inside and not x.is_constant
-        )
-    )
+    inputs = tuple(dict.fromkeys(x for node in nodes for x in node.inputs if x not in inside and not x.is_constant))
     part = Graph(graph.builder, inputs, tuple(node for node in nodes if not inside.issuperset(graph.users[node])))
     memory.require(memory.needed(sum(x.size for x in inputs), part, session.settings, 3))
     arguments = [session.share(np.zeros(x.shape, x.dtype), public=not x.is_secret) for x in inputs]
@@ -183,20 +203,35 @@ def _run_stretch(session: Session, graph: Graph, nodes: list[Node]) -> Usage:
     return Usage(session.cost.bytes - cost.bytes, session.cost.messages - cost.messages, session.seconds - seconds)
 
 
-def example_inputs(model: Any, length: int, batch: int) -> list[Any]:
-    """Shapes for `model.logits`."""
-    if not model.reads_text:
-        return [jax.ShapeDtypeStruct((batch, model.config.num_channels, *[model.config.image_size] * 2), np.float32)]
-    decoder_ids = [jax.ShapeDtypeStruct((batch, 1), np.int32)] if model.config.is_encoder_decoder else []
-    return [jax.ShapeDtypeStruct((batch, length), np.int32), *decoder_ids]
+def profile_model(
+    model: Model,
+    length: int,
+    batch: int = 1,
+    *,
+    policy: Policy | str | None = None,
+    baseline: Policy | str = "stock",
+    under: Under = "prepare",
+    measure: bool = False,
+    ring_bits: int = 64,
+    fraction_bits: int = 0,
+) -> Profile:
+    """One pass of a hub model: up to the next token if it generates, else up to its main output.
 
+    `length` counts tokens, and only for a model that reads text. The other arguments are those of `profile`.
+    """
 
-def profile_model(model: Any, length: int, batch: int = 1, **options: Any) -> Profile:
-    """One pass of a hub model over `length` tokens: up to the next token if it generates, else up to its logits."""
-    model.require_length(length, batch)
+    def forward(weights: Any, inputs: Any) -> Any:
+        output = model.forward(weights, inputs)
+        return output[:, -1].argmax(-1) if model.generates else output
 
-    def forward(weights: Any, *inputs: Any) -> Any:
-        logits = model.logits(weights, *inputs)
-        return logits[:, -1].argmax(-1) if model.generates else logits
-
-    return profile(forward, model.shapes, *example_inputs(model, length, batch), **options)
+    return profile(
+        forward,
+        model.shapes,
+        model.example_inputs(length, batch),
+        policy=policy,
+        baseline=baseline,
+        under=under,
+        measure=measure,
+        ring_bits=ring_bits,
+        fraction_bits=fraction_bits,
+    )

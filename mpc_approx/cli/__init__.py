@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from mpc_approx import __version__
 from mpc_approx.cli import calibrate, certificate, check, fit, generate, party, profile
@@ -18,8 +20,16 @@ from mpc_approx.support import versions
 COMMANDS = (generate, fit, calibrate, check, profile, party, certificate)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """The message quotes what the user typed, which must not act on the terminal."""
+        from mpc_approx.reports.terminal import plain
+
+        super().error(plain(message))
+
+
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="mpc-approx", description="Fast, correct transformer inference on SecretFlow's SPU."
     )
     parser.add_argument("--version", action="version", version=__version__)
@@ -55,7 +65,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.simplefilter("default", ApproximationWarning)
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             versions.require("python", "jax")
-            return options.run(options) or 0
+            status = options.run(options) or 0
+            sys.stdout.flush()
+            return status
     except (UsageError, RunError) as error:
         say(f"error: {error}")
         return 2 if isinstance(error, UsageError) else 3
@@ -66,5 +78,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say("Interrupted.")
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 141
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _drop_output()
+        say(f"error: Cannot write {error.filename or 'the output or a temporary file'}: {error.strerror}. Free some space.")
+        return 3
+
+
+def _drop_output() -> None:
+    """Python would try again to write what is left of it at exit, and print that failure."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,5 +1,6 @@
 """Check a model's output against exact float32, stage by stage, and explain a failure.
 
+With PyTorch installed, the reference is the PyTorch model.
 It exits with 1 if the check fails. It reveals every intermediate value, so use test data.
 
   mpc-approx check
@@ -41,6 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-kl", type=float, default=1e-3, metavar="KL", help="fail above this mean KL divergence (default: 1e-3)"
     )
+    parser.add_argument(
+        "--max-error",
+        type=float,
+        metavar="E",
+        help="for a model without logits, fail above this distance over a row's length (default: 0.045)",
+    )
     common.add_report(parser)
 
 
@@ -50,9 +57,24 @@ def run(options: argparse.Namespace) -> int:
     files.require_writable(options.html)
     prompts, text = common.prompts(options), options.text and files.read_text(options.text)
     from mpc_approx import models
-    from mpc_approx.analysis.quality.language import check_model
+    from mpc_approx.analysis.quality.hub_models import check_model
 
-    names = ("tokens", "length", "rows", "policy", "spu", "half", "half_blocks", "max_kl", "ring_bits", "fraction_bits")
-    result = check_model(models.load(options.model), prompts, text, **{name: getattr(options, name) for name in names})
+    result = check_model(
+        models.load(options.model, revision=options.revision),
+        prompts,
+        text,
+        tokens=options.tokens,
+        length=options.length,
+        rows=options.rows,
+        policy=options.policy,
+        under=options.under,
+        spu=options.spu,
+        half=options.half,
+        half_blocks=options.half_blocks,
+        max_kl=options.max_kl,
+        max_error=options.max_error,
+        ring_bits=options.ring_bits,
+        fraction_bits=options.fraction_bits,
+    )
     common.report(result, options)
     return 0 if result.ok else 1

@@ -13,6 +13,7 @@ from mpc_approx import DEFAULT_MODEL
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
+    parser.add_argument("--revision", help="the model's branch, tag or commit on the hub")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +37,12 @@ def add_report(parser: argparse.ArgumentParser) -> None:
         "--recipe",
         default="default",
         help="fast, default, precise, a saved policy, or the recipe stock, tutorial, puma or best",
+    )
+    parser.add_argument(
+        "--under",
+        default="prepare",
+        choices=("prepare", "approximate"),
+        help="how the model will be run (default: prepare, as `generate` and `party` do)",
     )
     add_format(parser)
     add_json(parser)

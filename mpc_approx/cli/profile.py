@@ -29,7 +29,15 @@ def run(options: argparse.Namespace) -> None:
     from mpc_approx.support import files
 
     files.require_writable(options.html)
-    names = ("length", "batch", "policy", "baseline", "measure", "ring_bits", "fraction_bits")
-    common.report(
-        profile_model(models.load(options.model), **{name: getattr(options, name) for name in names}), options
+    result = profile_model(
+        models.load(options.model, revision=options.revision),
+        options.length,
+        options.batch,
+        policy=options.policy,
+        baseline=options.baseline,
+        under=options.under,
+        measure=options.measure,
+        ring_bits=options.ring_bits,
+        fraction_bits=options.fraction_bits,
     )
+    common.report(result, options)

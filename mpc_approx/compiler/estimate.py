@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+
+import jax
 
 from mpc_approx.circuit.cost import Cost, price, secret_slice_price
 from mpc_approx.circuit.primitive import Kernel
 from mpc_approx.circuit.settings import SpuSettings
 from mpc_approx.compiler import clear
-from mpc_approx.compiler.graph import Node
-from mpc_approx.compiler.tracing import capture
+from mpc_approx.compiler.graph import Graph, Node, hashable
+from mpc_approx.compiler.tracing import capture, control_flow
 
 # Stock SPU 0.9.5 with a 64-bit ring: bytes per secret element, and messages. `benchmarks/kernels.py` measures them.
 STOCK = {
@@ -27,31 +29,23 @@ _BIT_TIMES_BIT, _FLOAT_TO_INT = Cost(3, 1), Cost(844, 27)
 # An equality leaves eight bits, and all eight are converted.
 _EQUALITY_TO_INT = Cost(224, 3)
 _MAX_WITH_INDEX = Cost(821, 39)
+_FLOAT_PRODUCT = price("multiply") + price("truncate")
+
+
+def node_costs(graph: Graph, settings: SpuSettings) -> dict[Node, Cost]:
+    """Each operation's cost, at the first of its results that the graph holds."""
+    first = {(node.primitive, node.inputs, hashable(node.params)): node for node in reversed(graph.nodes)}
+    payers = set(first.values())
+    return {node: _call_cost(node, settings) for node in graph.nodes if node in payers}
+
+
+def graph_cost(graph: Graph, settings: SpuSettings) -> Cost:
+    return sum(node_costs(graph, settings).values(), Cost())
 
 
 def node_cost(node: Node, settings: SpuSettings) -> Cost:
-    if not node.is_secret or node.result or not node.inputs:
-        return Cost()
-    if node.kernel:
-        operands = tuple(x.aval for x in node.inputs), tuple(x.is_secret for x in node.inputs)
-        return _kernel_cost(node.kernel, *operands, settings.format.ring_bits)
-    if node.op in capture.CONTROL_FLOW:  # A `while` counts once, because shapes do not say how long it runs.
-        bodies: list[Any] = []
-        capture.map_bodies(node.params, lambda body: bodies.append(body) or body)  # type: ignore[func-returns-value]
-        once = sum((node_cost(step, settings) for body in bodies for step in body.nodes), Cost())
-        return once.repeated(node.params.get("length", 1))
-    cost = _stock_cost(node, settings)
-    return Cost(cost.bytes * settings.format.ring_bits / 64, cost.messages)
-
-
-@functools.lru_cache(maxsize=1024)
-def _kernel_cost(kernel: Kernel, avals: tuple[Any, ...], secret: tuple[bool, ...], ring_bits: int) -> Cost:
-    return kernel.bill(avals, secret, ring_bits)
-
-
-def origin(node: Node) -> Node:
-    """The node before any moves."""
-    return origin(node.inputs[0]) if node.op in clear.MOVES else node
+    """For one node alone. An operation with several results is charged to its first."""
+    return Cost() if node.result else _call_cost(node, settings)
 
 
 def is_whole(node: Node) -> bool:
@@ -59,55 +53,125 @@ def is_whole(node: Node) -> bool:
     source = node
     while source.op in ("reshape", "transpose", "slice"):
         source = source.inputs[0]
-    return not node.is_float or (
-        source.op == "convert_element_type" and not source.inputs[0].is_float and not source.is_constant
-    )
+    is_cast = source.op == "convert_element_type" and not source.inputs[0].is_float and not source.is_constant
+    return is_cast or not node.is_float
 
 
-def _stock_cost(node: Node, settings: SpuSettings) -> Cost:
-    op, first, last = node.op, node.inputs[0], node.inputs[-1]
-    float_product = price("multiply") + price("truncate")
-    if op in ("mul", "dot_general", "conv_general_dilated"):
-        stack = (
-            math.prod(first.shape[axis] for axis in node.params["dimension_numbers"][1][0])
-            if op == "dot_general"
-            else 1
-        )
-        each = price("multiply") if first.is_secret and last.is_secret else Cost()
-        each += Cost() if is_whole(first) or is_whole(last) else price("truncate")
-        return each.stacked(node.size / stack).repeated(stack)
-    if op == "integer_pow":
-        power = abs(node.params["y"])
-        each = float_product.repeated(max(power.bit_length() + power.bit_count() - 2, 0))
-        return (each + Cost(*STOCK["div"]) if node.params["y"] < 0 else each).stacked(node.size)
-    if op in ("exp", "expm1"):
-        return (price("truncate") + float_product.repeated(settings.exp_squarings)).stacked(node.size)
-    if op == "div" and node.is_float and not last.is_secret:
+def _call_cost(node: Node, settings: SpuSettings) -> Cost:
+    if not node.is_secret or not node.inputs:
+        return Cost()
+    if node.kernel:
+        operands = tuple(x.aval for x in node.inputs), tuple(x.is_secret for x in node.inputs)
+        return _kernel_cost(node.kernel, *operands, settings.format.ring_bits)
+    if node.op in capture.CONTROL_FLOW:  # A `while` counts once, because shapes do not say how long it runs.
+        once = sum((graph_cost(body, settings) for body in control_flow.bodies(node)), Cost())
+        return once.repeated(node.params.get("length", 1))
+    cost = _RULES.get(node.op, _from_table)(node, settings)
+    return Cost(cost.bytes * settings.format.ring_bits / 64, cost.messages)
+
+
+@functools.lru_cache(maxsize=1024)
+def _kernel_cost(kernel: Kernel, avals: tuple[jax.core.ShapedArray, ...], secret: tuple[bool, ...], ring_bits: int) -> Cost:
+    return kernel.bill(avals, secret, ring_bits)
+
+
+def _from_table(node: Node, _: SpuSettings) -> Cost:
+    elements = node.inputs[0].size if node.op == "top_k" else node.size
+    return Cost(*STOCK.get(node.op, (0, 0))).stacked(elements)
+
+
+def _product(node: Node, _: SpuSettings) -> Cost:
+    """It pays for each output element, however many terms that sums, and for each matrix of a stack in turn."""
+    a, b = node.inputs
+    stacked_axes = node.params["dimension_numbers"][1][0] if node.op == "dot_general" else ()
+    stack = max(math.prod(a.shape[axis] for axis in stacked_axes), 1)
+    each = price("multiply") if a.is_secret and b.is_secret else Cost()
+    if not (is_whole(a) or is_whole(b)):
+        each += price("truncate")
+    return each.stacked(node.size / stack).repeated(stack)
+
+
+def _integer_power(node: Node, _: SpuSettings) -> Cost:
+    exponent = node.params["y"]
+    each = _FLOAT_PRODUCT.repeated(_tree_steps(abs(exponent)))
+    return (each + Cost(*STOCK["div"]) if exponent < 0 else each).stacked(node.size)
+
+
+def _exponential(node: Node, settings: SpuSettings) -> Cost:
+    each = price("truncate") + _FLOAT_PRODUCT.repeated(settings.exp_squarings)
+    return (each + price("truncate") if node.op == "exp2" else each).stacked(node.size)
+
+
+def _division(node: Node, settings: SpuSettings) -> Cost:
+    divisor = node.inputs[1]
+    if node.is_float and not divisor.is_secret:
         return price("truncate").stacked(node.size)
-    if op == "div" and node.is_float and settings.invert_before_broadcast and last.size < node.size:
-        return Cost(*STOCK["div"]).stacked(last.size) + Cost(float_product.bytes * node.size)
-    if op in ("and", "or") and first.is_secret and last.is_secret:
-        return _BIT_TIMES_BIT.stacked(node.size)
-    if op == "select_n" and first.is_secret:
-        if origin(first).op in ("eq", "ne"):
-            return _EQUALITY_TO_INT.stacked(node.size)
-        return price("bit_times_value" if any(x.is_secret for x in node.inputs[1:]) else "convert_bit").stacked(
-            node.size
-        )
-    if op == "convert_element_type" and (
-        node.dtype == bool or first.dtype == bool or (first.is_float and not node.is_float)
-    ):
-        each = (
-            Cost(*STOCK["ne"]) if node.dtype == bool else price("convert_bit") if first.dtype == bool else _FLOAT_TO_INT
-        )
-        return each.stacked(node.size)
-    if op in ("reduce_max", "reduce_min", "reduce_and", "reduce_or", "argmax", "argmin") and node.size:
-        row = first.size // node.size
-        each = (
-            _MAX_WITH_INDEX if op.startswith("arg") else _BIT_TIMES_BIT if node.dtype == bool else Cost(*STOCK["max"])
-        )
-        return Cost(each.bytes * (first.size - node.size), each.messages * (row.bit_length() + row.bit_count() - 2))
-    if op in ("gather", "dynamic_slice") and any(x.is_secret for x in node.inputs[1:]):
-        width = math.prod(node.params["slice_sizes"])
-        return secret_slice_price(first.size // width, width * first.is_secret).repeated(node.size / width)
-    return Cost(*STOCK.get(op, (0, 0))).stacked(first.size if op == "top_k" else node.size)
+    if node.is_float and settings.invert_before_broadcast and divisor.size < node.size:
+        return Cost(*STOCK["div"]).stacked(divisor.size) + Cost(_FLOAT_PRODUCT.bytes * node.size)
+    return _from_table(node, settings)
+
+
+def _logic(node: Node, _: SpuSettings) -> Cost:
+    return _BIT_TIMES_BIT.stacked(node.size) if all(x.is_secret for x in node.inputs) else Cost()
+
+
+def _selection(node: Node, _: SpuSettings) -> Cost:
+    which, *cases = node.inputs
+    if not which.is_secret:
+        return Cost()
+    while which.op in clear.MOVES:
+        which = which.inputs[0]
+    if which.op in ("eq", "ne"):
+        return _EQUALITY_TO_INT.stacked(node.size)
+    return price("bit_times_value" if any(x.is_secret for x in cases) else "convert_bit").stacked(node.size)
+
+
+def _conversion(node: Node, _: SpuSettings) -> Cost:
+    (x,) = node.inputs
+    if node.dtype == bool:
+        return Cost(*STOCK["ne"]).stacked(node.size)
+    if x.dtype == bool:
+        return price("convert_bit").stacked(node.size)
+    return _FLOAT_TO_INT.stacked(node.size) if x.is_float and not node.is_float else Cost()
+
+
+def _reduction(node: Node, _: SpuSettings) -> Cost:
+    """SPU halves the rows or the windows again and again, and then takes in what each halving left over."""
+    if not node.size:
+        return Cost()
+    window = node.params.get("window_dimensions")
+    length = math.prod(window) if window else node.inputs[0].size // node.size
+    if node.op in ("argmax", "argmin"):
+        each = _MAX_WITH_INDEX
+    elif node.dtype == bool:
+        each = _BIT_TIMES_BIT
+    else:
+        each = _FLOAT_PRODUCT if node.op == "reduce_prod" else Cost(*STOCK["max"])
+    return Cost(each.bytes * node.size * (length - 1), each.messages * _tree_steps(length))
+
+
+def _read(node: Node, _: SpuSettings) -> Cost:
+    table, *indices = node.inputs
+    if not any(x.is_secret for x in indices):
+        return Cost()
+    width = math.prod(node.params["slice_sizes"])
+    return secret_slice_price(table.size // width, width if table.is_secret else 0).repeated(node.size / width)
+
+
+def _tree_steps(count: int) -> int:
+    """The steps that combine this many like things by halving, or that raise to this power by squaring."""
+    return max(count.bit_length() + count.bit_count() - 2, 0)
+
+
+_RULES: dict[str, Callable[[Node, SpuSettings], Cost]] = {
+    **dict.fromkeys(("mul", "dot_general", "conv_general_dilated"), _product),
+    **dict.fromkeys(("exp", "exp2", "expm1"), _exponential),
+    **dict.fromkeys(("and", "or"), _logic),
+    **dict.fromkeys(("reduce_max", "reduce_min", "reduce_and", "reduce_or", "reduce_prod"), _reduction),
+    **dict.fromkeys(("argmax", "argmin", "reduce_window_max", "reduce_window_min"), _reduction),
+    **dict.fromkeys(("gather", "dynamic_slice"), _read),
+    "integer_pow": _integer_power,
+    "div": _division,
+    "select_n": _selection,
+    "convert_element_type": _conversion,
+}

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mpc_approx.analysis.frontier import Point
     from mpc_approx.analysis.profiling import Profile, Usage
     from mpc_approx.analysis.quality import Check
+    from mpc_approx.analysis.quality.faults import Fault
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,10 @@ def number(value: float | None, form: str = ".3g") -> str:
 
 
 def size(count: float) -> str:
-    unit, scale = next(
-        ((unit, scale) for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if count >= scale), ("B", 1)
-    )
-    return f"{count / scale:,.{1 if count >= 10 * scale else 2}f} {unit}" if scale > 1 else f"{count:.0f} B"
+    for unit, scale in ("GB", 1e9), ("MB", 1e6), ("kB", 1e3):
+        if count >= scale:
+            return f"{count / scale:,.{1 if count >= 10 * scale else 2}f} {unit}"
+    return f"{count:.0f} B"
 
 
 def of_result(result: Any) -> list[Table]:
@@ -37,29 +38,49 @@ def of_result(result: Any) -> list[Table]:
 
 
 def of_check(check: Check) -> list[Table]:
-    stages = [
-        [
-            name,
-            number(m.mean_kl, ".1e"),
-            number(m.top_agreement, ".1%"),
-            number(m.perplexity, ".5g"),
-            number(m.max_error),
-        ]
-        for name, m in check.stages.items()
+    """The last table is the verdict."""
+    last = list(check.stages)[-1]
+    verdict = f"{'PASS' if check.ok else 'FAIL'}: recipe {check.recipe} under {check.under}"
+    if last in ("exact", "plain JAX"):
+        return [*map(_of_fault, check.faults), Table(f"{verdict} cannot run")]
+    judgements = [
+        [each.output, each.kind, each.measure, number(each.value), number(each.threshold), "" if each.passes else "fails"]
+        for each in check.stages[last].judgements
     ]
-    texts = [
-        Table(
-            f"After the prompt: {prompt}",
-            ["Stage", "Continuation", ">First difference", ">Margin", "Verdict"],
-            [
-                [t.stage, t.text, number(t.first_difference, "d"), number(t.margin, ".3f"), t.verdict]
-                for t in check.texts
-                if t.prompt == prompt
-            ],
-        )
-        for prompt in dict.fromkeys(text.prompt for text in check.texts)
+    return [
+        _of_stages(check),
+        *(_of_texts(check, prompt) for prompt in dict.fromkeys(text.prompt for text in check.texts)),
+        *([_of_layers(check)] if check.layers else []),
+        *_operations(check.replaced, check.remaining),
+        *map(_of_fault, check.faults),
+        Table(f"{verdict}, judged at the stage {last}", ["Output", "Kind", "Measure", ">Value", ">Threshold", ""], judgements),
     ]
-    layers = [
+
+
+def _of_stages(check: Check) -> Table:
+    columns = {
+        ">Mean KL": [number(each.mean_kl, ".1e") for each in check.stages.values()],
+        ">Same top token": [number(each.top_agreement, ".1%") for each in check.stages.values()],
+        ">Perplexity": [number(each.perplexity, ".5g") for each in check.stages.values()],
+        ">Worst error": [number(each.max_error) for each in check.stages.values()],
+    }
+    filled = {heading: cells for heading, cells in columns.items() if any(cells)}
+    rows = [list(row) for row in zip(check.stages, *filled.values(), strict=True)]
+    return Table(f"Stages against {check.reference}", ["Stage", *filled], rows)
+
+
+def _of_texts(check: Check, prompt: str) -> Table:
+    rows = [
+        [each.stage, each.text, number(each.first_difference, "d"), number(each.margin, ".3f"), each.verdict]
+        for each in check.texts
+        if each.prompt == prompt
+    ]
+    return Table(f"After the prompt: {prompt}", ["Stage", "Continuation", ">First difference", ">Margin", "Verdict"], rows)
+
+
+def _of_layers(check: Check) -> Table:
+    headings = ["Layer", ">Error", "Tightest step", ">Largest", ">Limit", ">Spare bits", ">Bytes"]
+    rows = [
         [
             each.name,
             number(each.error, ".1e"),
@@ -71,32 +92,12 @@ def of_check(check: Check) -> list[Table]:
         ]
         for each in check.layers
     ]
-    faults = [
-        Table(
-            f"Fault: {fault.cause}",
-            note=(
-                f"In {fault.layer or 'the model'}, at {fault.operation or 'its output'}. "
-                f"{fault.explanation}\nRemedy: {fault.remedy}"
-            ),
-        )
-        for fault in check.faults
-    ]
-    return [
-        Table(
-            "Stages against exact float32",
-            ["Stage", ">Mean KL", ">Same top token", ">Perplexity", ">Worst error"],
-            stages,
-        ),
-        *texts,
-        Table(
-            "Layers, in emulated fixed point",
-            ["Layer", ">Error", "Tightest step", ">Largest", ">Limit", ">Spare bits", ">Bytes"],
-            layers,
-        ),
-        *_operations(check.replaced, check.remaining),
-        *faults,
-        Table(f"{'PASS' if check.ok else 'FAIL'}: recipe {check.recipe}, judged at the stage {list(check.stages)[-1]}"),
-    ]
+    return Table("Layers, in emulated fixed point", headings, rows)
+
+
+def _of_fault(fault: Fault) -> Table:
+    place = f"In {fault.layer or 'the model'}" + (f", at {fault.operation}" if fault.operation else "")
+    return Table(f"Fault: {fault.cause}", note=f"{place}. {fault.explanation}\nRemedy: {fault.remedy}")
 
 
 def of_profile(profile: Profile) -> list[Table]:

@@ -1,5 +1,6 @@
 """Reading users' files within a size limit, and writing files atomically."""
 
+import errno
 import io
 import os
 import tempfile
@@ -86,12 +87,17 @@ def write_bytes(path: PathLike, content: bytes, *, private: bool = False) -> Non
     try:
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
             draft = Path(folder, target.name)
-            draft.write_bytes(content)
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())  # Some file systems say that they are full only now.
             if private:
                 draft.chmod(0o600)
             draft.replace(target)
     except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "Free some space, or choose another disk." if is_full else "Choose another path."
+        raise UsageError(f"Cannot write {path}: {error.strerror}. {remedy}") from None
 
 
 def validate(kind: type[T], data: object, what: str) -> T:

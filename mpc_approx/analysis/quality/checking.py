@@ -1,47 +1,35 @@
-"""`check`: compares each stage with exact float32, and explains a failure."""
+"""`check`: compares each stage with the untouched function, and explains a failure."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from mpc_approx.analysis.profiling import describe_remaining
 from mpc_approx.analysis.quality import faults
+from mpc_approx.analysis.quality.blame import blame
 from mpc_approx.analysis.quality.faults import Fault
-from mpc_approx.analysis.quality.metrics import Metrics, compare
-from mpc_approx.analysis.quality.stages import Run, Stages, Watch
+from mpc_approx.analysis.quality.layers import Layer, LayerWatch
+from mpc_approx.analysis.quality.measures import MAX_KL, Criteria, Metrics
+from mpc_approx.analysis.quality.remedies import with_tried_remedy
+from mpc_approx.analysis.quality.stages import Run, Stages, Subject
 from mpc_approx.circuit.format import Format
-from mpc_approx.compiler import estimate
-from mpc_approx.compiler.tracing.trace import is_array
-from mpc_approx.errors import UsageError, require_choice
+from mpc_approx.compiler.program import Under, trace_model
+from mpc_approx.compiler.tracing.trace import require_jax_function
+from mpc_approx.errors import RunError, UsageError, require_choice
+from mpc_approx.hijack import Approximated
 from mpc_approx.policy.recipes import as_recipe
 from mpc_approx.policy.rules import Policy
-from mpc_approx.support import scopes
 
-MAX_KL = 1e-3
-MAX_RELATIVE_ERROR = 0.02
-
-
-@dataclass(frozen=True)
-class Layer:
-    """In emulated fixed point: a layer's error, and the value in it that comes closest to its limit."""
-
-    name: str
-    # The output's distance from exact, over its size. None where the rewrites left no output to compare.
-    error: float | None
-    operation: str
-    largest: float
-    limit: float
-    headroom_bits: float
-    bytes: float
+PLAIN_JAX, EMULATION, SPU = "plain JAX", "fixed point", "SPU"
+_REFUSALS = (UsageError, jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
 @dataclass(frozen=True)
@@ -65,32 +53,25 @@ class Check:
     ok: bool
     stages: dict[str, Metrics]
     faults: list[Fault]
-    layers: list[Layer]
-    replaced: dict[str, int]
-    remaining: list[str]
+    layers: list[Layer] = field(default_factory=list)
+    replaced: dict[str, int] = field(default_factory=dict)
+    remaining: list[str] = field(default_factory=list)
     texts: list[Text] = field(default_factory=list)
+    under: str = "prepare"
+    # What the stage "exact" is.
+    reference: str = "the function on plain JAX"
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
 
 @dataclass(frozen=True)
-class Criteria:
-    logits: bool = False
-    targets: Any = None
-    counted: Any = None
-    max_kl: float = MAX_KL
-    max_error: float = MAX_RELATIVE_ERROR
+class ExtraStages:
+    """The stages that run only on request. See `check` for the fields."""
 
-    def __post_init__(self) -> None:
-        if not (self.max_kl >= 0 and self.max_error >= 0):
-            raise UsageError("Thresholds must be numbers from 0 up.")
-
-    def measure(self, exact: list[np.ndarray], got: list[np.ndarray]) -> Metrics:
-        return compare(exact, got, self.logits, self.targets, self.counted)
-
-    def passes(self, metrics: Metrics) -> bool:
-        return metrics.relative_error <= self.max_error if metrics.mean_kl is None else metrics.mean_kl <= self.max_kl
+    spu: bool = False
+    half: Sequence[str] = ()
+    half_blocks: Sequence[str] = ("*",)
 
 
 def check(
@@ -98,131 +79,160 @@ def check(
     weights: Any,
     *inputs: Any,
     policy: Policy | str | None = None,
+    under: Under | None = None,
+    reference: Callable[..., Any] | None = None,
     spu: bool = False,
     half: Sequence[str] = (),
     half_blocks: Sequence[str] = ("*",),
     logits: bool = False,
-    targets: Any = None,
+    targets: ArrayLike | None = None,
+    kind: str | None = None,
     max_kl: float = MAX_KL,
-    max_error: float = MAX_RELATIVE_ERROR,
+    max_error: float | None = None,
     public: Collection[int] = (),
     ring_bits: int = 64,
     fraction_bits: int = 0,
 ) -> Check:
-    """Checks `function(weights, *inputs)` against exact float32. It reveals every value, so use test data.
+    """Checks that `function(weights, *inputs)` is right on SPU. It reveals every value, so use test data.
 
     Args:
       function, weights, *inputs, public: as for `prepare`. `weights` may be None.
       policy: a `Policy`, a preset, a saved policy's path, or one of the recipes "stock", "tutorial", "puma", "best".
+      under: how you will run it, "prepare" or "approximate". The default is "prepare", but a function that
+        `approximate()` has wrapped is checked as it is, with its policy.
+      reference: gives the right outputs as `reference(*inputs)`. The default is the function itself on plain JAX.
       spu: run on three real parties too, and not only in emulation.
       half: "float16", "bfloat16" or both, for a stage that shows what they alone do on plain JAX.
       half_blocks: globs over the module paths to put in half precision.
       logits: the first output holds logits along its last axis, so judge it by `max_kl`.
       targets: the true next token for each row of logits, for the perplexity; −1 skips a row.
+      kind: judge other floats as "values" or as an "embedding". By default their shape and contents decide.
       max_kl: the largest mean KL divergence that passes.
-      max_error: for other outputs, the largest error that passes, over the largest exact value or 1.
+      max_error: the threshold for other floats. The default is 0.02, or 0.045 for an embedding.
       ring_bits, fraction_bits: SPU's number format.
     """
-    criteria = Criteria(
-        logits or targets is not None, None if targets is None else np.asarray(targets), None, max_kl, max_error
-    )
-    inputs = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, int | float) else x, inputs)
-    stages = Stages(function, weights, inputs, as_recipe(policy, Format(ring_bits, fraction_bits)), public)
-    with contextlib.ExitStack() as stack:
-        return run_check(stages, stage_runs(stages, half, half_blocks, spu, stack), weights, inputs, criteria)
+    require_jax_function(function)
+    if isinstance(function, Approximated):
+        policy, under = policy or function.approximation.policy, under or "approximate"
+        function = function.function
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves((weights, inputs))):
+        raise UsageError("check needs values, and was given only shapes. Pass the weights and some test data.")
+    targets = None if targets is None else np.asarray(targets)
+    criteria = Criteria(logits or targets is not None, targets, None, max_kl, max_error, kind)
+    recipe = as_recipe(policy, Format(ring_bits, fraction_bits))
+    subject = Subject(function, weights, inputs, public, under or "prepare", recipe)
+    with Examination(subject, ExtraStages(spu, half, half_blocks)) as examination:
+        return examination.result(criteria, None if reference is None else reference(*inputs))
 
 
-def stage_runs(
-    stages: Stages, half: Sequence[str], blocks: Sequence[str], spu: bool, stack: contextlib.ExitStack
-) -> dict[str, Run]:
-    half, blocks = ([each] if isinstance(each, str) else each for each in (half, blocks))
-    for dtype in half:
-        require_choice("half-precision dtype", dtype, ("float16", "bfloat16"))
-    runs: dict[str, Run] = {"exact": stages.exact, **{dtype: stages.half(dtype, blocks) for dtype in half}}
-    runs |= {"approximations": stages.approximated, "fixed point": stages.emulated}
-    return runs | ({"SPU": stack.enter_context(stages.on_spu())} if spu else {})
+class Examination(contextlib.ExitStack):
+    """Holds a subject's stages, and SPU's parties if they are needed.
+
+    Attributes:
+      runs: by name, each stage after plain JAX. There is none if the program is refused.
+    """
+
+    def __init__(self, subject: Subject, extra: ExtraStages) -> None:
+        super().__init__()
+        require_choice("way to run", subject.under, ("prepare", "approximate"))
+        half, blocks = ([each] if isinstance(each, str) else each for each in (extra.half, extra.half_blocks))
+        for dtype in half:
+            require_choice("half-precision dtype", dtype, ("float16", "bfloat16"))
+        self.subject = subject
+        self.runs: dict[str, Run] = {}
+        self._refusal: Exception | None = None
+        try:
+            self._stages = stages = Stages(subject)
+            stages.operands(subject.inputs)
+        except _REFUSALS as error:
+            self._refusal = error
+            return
+        self.runs = {dtype: stages.half(dtype, blocks) for dtype in half}
+        self.runs |= {"approximations": stages.approximated, EMULATION: stages.emulated}
+        # Only SPU itself can vouch for an operation that the emulator does not know.
+        if extra.spu or stages.emulator.unmodelled:
+            self.runs[SPU] = self.enter_context(stages.on_spu())
+
+    def result(self, criteria: Criteria, expected: Any = None, reference: str = "the given reference") -> Check:
+        """Compares each stage with `expected`, the outputs of `reference`, or else with plain JAX."""
+        subject = self.subject
+        names, plain = _named_outputs(subject.plain(subject.inputs))
+        exact = plain if expected is None else _like(plain, expected)
+
+        def measure(got: list[np.ndarray]) -> Metrics:
+            return criteria.measure(exact, got, names)
+
+        metrics = {"exact": measure(exact)} | ({} if expected is None else {PLAIN_JAX: measure(plain)})
+        described = {"under": subject.under} | ({} if expected is None else {"reference": reference})
+        found = self._bad_arguments()
+        if self._refusal:
+            return Check(subject.recipe.name, False, metrics, found or [faults.refusal(self._refusal)], **described)
+
+        stages, watch = self._stages, LayerWatch(subject.recipe.settings)
+        stages.traced(subject.inputs, watch.exact)
+        for name, run in self.runs.items():
+            try:
+                got = stages.emulated(subject.inputs, watch.emulated) if name == EMULATION else run(subject.inputs)
+            except (RunError, UsageError) as error:
+                if name != SPU:
+                    raise
+                found = found or [self._at_unmodelled(faults.refusal(error))]
+            else:
+                metrics[name] = measure(got)
+        found = found or [*watch.misused_fits.values()] or self._diagnose(metrics, exact, measure, reference)
+        found += [*stages.missed_patches, *faults.unused_rules(stages.ledger)]
+        layers, remaining = watch.layers(stages.program.graph), describe_remaining(stages.ledger)
+        return Check(subject.recipe.name, not found, metrics, found, layers, stages.ledger.counts, remaining, **described)
+
+    def _bad_arguments(self) -> list[Fault]:
+        subject = self.subject
+        try:
+            model = self._stages.model if self.runs else trace_model(subject.function, subject.weights, subject.inputs)
+        except _REFUSALS:
+            return []
+        return list(faults.non_finite_arguments(model.graph, len(model.weight_nodes), subject.weights, subject.inputs))
+
+    def _diagnose(
+        self,
+        metrics: dict[str, Metrics],
+        exact: list[np.ndarray],
+        measure: Callable[[list[np.ndarray]], Metrics],
+        reference: str,
+    ) -> list[Fault]:
+        stages = self._stages
+        if all(metrics[name].passes for name in (EMULATION, SPU) if name in metrics):
+            return []
+        if any(np.isnan(y).any() or np.isposinf(y).any() for y in exact):
+            what = "The reference itself gives NaN or infinity, which SPU cannot hold."
+            return [Fault("nan", "", "", None, what, "Keep divisors and the inputs of roots and logarithms above 0.")]
+        if PLAIN_JAX in metrics and not metrics[PLAIN_JAX].passes:
+            what = f"Even on plain JAX, with nothing replaced, the output differs from that of {reference}."
+            remedy = "The model was not loaded or ported faithfully. Compare its weights and its settings."
+            return [Fault("differs-from-reference", "", "", None, what, remedy)]
+        if not metrics[EMULATION].passes:
+            fault = blame(stages.emulator, stages.operands(self.subject.inputs), measure)
+            return [with_tried_remedy(fault, stages, measure)]
+        what = "SPU's output is wrong although its emulation is right."
+        if stages.emulator.unmodelled:
+            remedy = "Replace the operation by a fit on the range that you need: see mpc_approx.fit."
+        else:
+            remedy = "SPU rounds at random, so run it again if the error is near the threshold, and else report it."
+        return [self._at_unmodelled(Fault("unmodelled", "", "", None, what, remedy))]
+
+    def _at_unmodelled(self, fault: Fault) -> Fault:
+        """Places a fault that only SPU showed at the first operation that the emulator does not know."""
+        node = next(iter(self._stages.emulator.unmodelled), None)
+        return dataclasses.replace(fault, layer=node.path, operation=node.kind) if node else fault
 
 
-def run_check(stages: Stages, runs: dict[str, Run], weights: Any, inputs: tuple[Any, ...], criteria: Criteria) -> Check:
-    named = [
-        (path, leaf)
-        for path, leaf in jax.tree_util.tree_leaves_with_path({"a": weights, "b": inputs})
-        if is_array(leaf)
-    ]
-    names = [("weights" if path[0].key == "a" else "inputs") + jax.tree_util.keystr(path[1:]) for path, _ in named]
-    arrays = [leaf for _, leaf in named]
-    given = arrays[len(stages.weights) :]
-    found = list(faults.non_finite_inputs(stages.traced, arrays, names))
-
-    outputs: dict[str, dict[Any, np.ndarray]] = {"exact": {}, "fixed point": {}}
-
-    def keep(stage: str) -> Watch:
-        # A layer's last sum is its output, and no rewrite changes what that means.
-        return lambda node, _, y: outputs[stage].update(
-            {scopes.layer_of(node.path): y} if node.op == "add" and node.is_float else {}
-        )
-
-    exact = stages.exact(given, keep("exact"))
-    metrics = {}
-    for name, run in runs.items():
-        got = exact if name == "exact" else stages.emulated(given, keep(name)) if name == "fixed point" else run(given)
-        metrics[name] = criteria.measure(exact, got)
-
-    verdicts = {name: criteria.passes(each) for name, each in metrics.items()}
-    if not found and not verdicts["fixed point"]:
-        fault = faults.first_fault(
-            stages.emulator, stages.operands(given), lambda got: not criteria.passes(criteria.measure(exact, got))
-        )
-        if fault is None or (fault.cause == "approximation" and not verdicts["approximations"]):
-            fault = _coarse(stages, fault)
-        found.append(fault)
-    if not found and not verdicts.get("SPU", True):
-        what = "SPU's output is wrong although its emulation is right, so an operation that we do not model failed."
-        found.append(Fault("unmodelled", "", "", None, what, "Look at the operations that were not replaced."))
-    found += stages.missed_patches
-    for rule in stages.ledger.unused_rules if stages.recipe.name not in ("tutorial", "puma", "best") else ():
-        what = f"The policy's rule for {rule.function} in {rule.path!r} never fired."
-        found.append(
-            Fault(
-                "patch-never-fired", rule.path, rule.function, None, what, "Correct its path or function, or remove it."
-            )
-        )
-    layers = _layers(stages, outputs["exact"], outputs["fixed point"])
-    return Check(
-        stages.recipe.name, not found, metrics, found, layers, stages.ledger.counts, describe_remaining(stages.ledger)
-    )
+def _named_outputs(tree: Any) -> tuple[list[str], list[np.ndarray]]:
+    pairs = jax.tree_util.tree_leaves_with_path(tree)
+    return ["output" + jax.tree_util.keystr(path) for path, _ in pairs], [np.asarray(y) for _, y in pairs]
 
 
-def _coarse(stages: Stages, fault: Fault | None) -> Fault:
-    """The output is wrong even in floats, so fixed point is not to blame."""
-    chosen = [node for node in stages.graph.nodes if node.part_of in stages.ledger.counts]
-    if fault and not chosen:
-        return fault
-    layer, operation = (chosen[0].path, chosen[0].kind) if chosen else ("", "")
-    what = "The approximations alone, in floats, already miss the threshold."
-    return Fault("approximation", layer, operation, None, what, 'Choose the preset "default" or "precise".')
-
-
-def _layers(stages: Stages, exact: dict[str, Any], emulated: dict[str, Any]) -> list[Layer]:
-    tightest: dict[str, Any] = {}
-    for node, step in stages.emulator.steps.items():
-        name = scopes.layer_of(node.path)
-        if step.largest > 0 and (
-            name not in tightest or step.largest / step.limit > tightest[name][1] / tightest[name][2]
-        ):
-            tightest[name] = node.kind, step.largest, step.limit
-
-    sent: dict[str, float] = collections.defaultdict(float)
-    for node in stages.graph.nodes:
-        sent[scopes.layer_of(node.path)] += estimate.node_cost(node, stages.recipe.settings).bytes
-
-    def error(name: str) -> float | None:
-        if name not in exact or name not in emulated or exact[name].shape != emulated[name].shape:
-            return None
-        a, b = np.asarray(exact[name], np.float64), np.asarray(emulated[name])
-        return float(np.linalg.norm(a - b) / (np.linalg.norm(a) + 1e-30))
-
-    return [
-        Layer(name, error(name), kind, largest, limit, math.log2(limit / largest), sent[name])
-        for name, (kind, largest, limit) in tightest.items()
-    ]
+def _like(plain: list[np.ndarray], expected: Any) -> list[np.ndarray]:
+    outputs = [np.asarray(y) for y in jax.tree.leaves(expected)]
+    shapes, wanted = ([y.shape for y in each] for each in (outputs, plain))
+    if shapes != wanted:
+        raise UsageError(f"The reference gives outputs of shapes {shapes}, and the function {wanted}. Make them agree.")
+    return outputs

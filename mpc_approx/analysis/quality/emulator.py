@@ -1,181 +1,223 @@
-"""Runs a graph in doubles that round, wrap and approximate as SPU does, and notes where that departs from the truth."""
+"""Runs a graph in the clear so that it rounds, wraps and approximates as SPU does.
+
+Floats are held as doubles on the format's grid, and integers in 64 bits. Inputs and constants stay in float32 until an
+operation reads them, so what their encoding loses counts as that operation's error.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.experimental import enable_x64
+from jax.typing import ArrayLike
 
+from mpc_approx.analysis.quality import doubles
+from mpc_approx.analysis.quality.stock_functions import StockFunctions
 from mpc_approx.circuit.emulation import Emulation
+from mpc_approx.circuit.format import Format
+from mpc_approx.circuit.integers import Integers
+from mpc_approx.circuit.primitive import Kernel
 from mpc_approx.circuit.settings import SpuSettings
 from mpc_approx.compiler import clear
 from mpc_approx.compiler.estimate import is_whole
-from mpc_approx.compiler.graph import Graph, Node, hashable
-from mpc_approx.compiler.tracing import capture
-from mpc_approx.kernels.matmul import Matmul
-from mpc_approx.kernels.normalization import Normalize
+from mpc_approx.compiler.graph import Graph, Node
+from mpc_approx.compiler.tracing.capture import CONTROL_FLOW
+from mpc_approx.compiler.tracing.control_flow import bodies
 
-_PRODUCTS = ("mul", "dot_general", "conv_general_dilated", "integer_pow")
-_COMPARISONS = ("lt", "le", "gt", "ge")
+# Sees a node, its operands before they are encoded, and its result.
+Watch = Callable[[Node, list[np.ndarray], np.ndarray], None]
 
-
-@dataclass(frozen=True)
-class Step:
-    """One node's result against the exact operation on the same operands, at the element where they differ most."""
-
-    error: float  # Relative to the exact result's typical size, or to the element's own if that is larger.
-    got: float
-    expected: float
-    operand: float
-    # The largest value that must fit, and what it must fit under.
-    largest: float
-    limit: float
+_PRODUCTS = {"mul", "dot_general", "conv_general_dilated", "integer_pow", "reduce_prod", "cumprod"}
+_REARRANGEMENTS = {*clear.MOVES, "concatenate", "rev"}
+# Operations that SPU computes without error, unless a value leaves the ring.
+_EXACT = {
+    *_REARRANGEMENTS, "add", "sub", "neg", "abs", "sign", "floor", "ceil", "round", "clamp", "select_n", "eq", "ne",
+    "and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic", "convert_element_type",
+    "pad", "gather", "scatter", "scatter-add", "dynamic_slice", "dynamic_update_slice", "sort", "top_k",
+    "argmax", "argmin", "reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "cumsum", "cummax",
+    "cummin", "reduce_xor", "scatter-min", "scatter-max", "eq_to", "lt_to", "le_to", "select_and_scatter_add",
+    "reduce_window_sum", "reduce_window_max", "reduce_window_min",
+}  # fmt: skip
 
 
 class Emulator:
+    """Its rounding is random like SPU's, but seeded, so equal runs give equal results."""
+
     def __init__(self, graph: Graph, settings: SpuSettings) -> None:
         self.graph, self.settings = graph, settings
-        self.steps: dict[Node, Step] = {}
+        self._bodies: dict[Node, list[Graph]] = {}
+        self.nodes = list(self._with_bodies(graph))
 
     def run(
-        self, arrays: Sequence[Any], mended: Collection[Node] = (), watch: Callable[..., None] | None = None
+        self, arrays: Sequence[ArrayLike], mended: Collection[Node] = (), watch: Watch | None = None
     ) -> list[np.ndarray]:
-        """The outputs. Nodes in `mended` are computed exactly. The first run fills `steps`."""
-        record = not self.steps
+        """The graph's outputs. Nodes in `mended` are computed exactly."""
+        run = _Run(self.settings, self._bodies, mended, watch)
+        with enable_x64(), np.errstate(all="ignore"):
+            outputs = run.evaluate(self.graph, [_as_given(x, node) for x, node in zip(arrays, self.graph.inputs, strict=True)])
+            # Revealing an integer cuts it to its width.
+            return [
+                run.encoded(y) if node.is_float else y.astype(node.dtype)
+                for y, node in zip(outputs, self.graph.outputs, strict=True)
+            ]
 
-        def step(node: Node, operands: list[Any]) -> list[Any]:
-            if node.op in clear.MOVES or not any(x.is_float for x in (node, *node.inputs)):
-                return node.apply(operands)
-            results, figures = _compiled(_Operation(node, self.settings, node in mended), record)(*operands)
-            if record and figures:
-                self.steps[node] = Step(*map(float, figures))
-            if watch:
-                watch(node, operands, results[node.result])
-            return results
+    @functools.cached_property
+    def unmodelled(self) -> list[Node]:
+        """The operations on secrets for which we do not know what SPU gives. They are computed exactly."""
+        known = {*_EXACT, *_PRODUCTS, *CONTROL_FLOW, *StockFunctions(self.settings, np.random.default_rng(0)).by_name}
+        return [
+            node
+            for node in self.nodes
+            if node.inputs and node.is_secret and not node.kernel
+            if node.op not in known or node.params.get("batch_group_count", 1) > 1
+        ]
 
-        with enable_x64():
-            return [np.asarray(y) for y in self.graph.evaluate(arrays, step)]
-
-
-class _Operation:
-    """A node as a key for compiled code: all layers share theirs."""
-
-    def __init__(self, node: Node, settings: SpuSettings, exact: bool) -> None:
-        self.settings, self.exact, self.numbers = settings, exact, Emulation(settings.format)
-        self.op, self.primitive, self.params, self.kernel = node.op, node.primitive, node.params, node.kernel
-        self.whole = any(map(is_whole, node.inputs))
-        self.key = self.primitive, hashable(node.params), self.whole, settings, exact
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Operation) and self.key == other.key
-
-    def true(self, *operands: Array) -> list[Array]:
-        if self.kernel:
-            return jax.tree.leaves(self.kernel.exact(*operands))
-        if self.op in capture.CONTROL_FLOW:  # Loops run as they are, in float32.
-            return self.primitive.bind(
-                *(x.astype(np.float32) if x.dtype == np.float64 else x for x in operands), **self.params
-            )
-        params = {
-            name: np.dtype(np.float64) if isinstance(value, np.dtype) and value == np.float32 else value
-            for name, value in self.params.items()
-        }
-        return jax.tree.leaves(self.primitive.bind(*operands, **params))
-
-    def emulated(self, true: list[Array], *operands: Array) -> list[Array]:
-        numbers, x = self.numbers, operands[0]
-        if self.kernel:
-            return self.kernel.run(numbers, operands)
-        if self.op in _COMPARISONS:
-            return [self.primitive.bind(numbers.wrap(x - operands[1], 1), jnp.zeros(()))]
-        if not jnp.issubdtype(true[0].dtype, jnp.floating) or self.op in capture.CONTROL_FLOW:
-            return true
-        if self.op in _PRODUCTS and not self.whole:
-            return [numbers.truncate(true[0])]
-        # SPU normalises by at most f bits, and gives 0 beyond.
-        reach = 2.0**self.settings.format.fraction_bits
-        stock: dict[str, Callable[[], Array]] = {
-            "exp": lambda: self._exp(x),
-            "expm1": lambda: self._exp(x) - 1,
-            "logistic": lambda: jnp.where(jnp.abs(below := 1 + self._exp(-x)) > reach, 0, 1 / below),
-            "div": lambda: jnp.where(jnp.abs(operands[-1]) > reach, 0, numbers.overflow(true[0])),
-            "rsqrt": lambda: jnp.where(x >= reach / 2, 0, true[0]),
-            "sqrt": lambda: jnp.where(x >= reach / 2, 0, true[0]),
-            "tanh": lambda: _pade_tanh(jnp.clip(x, -3, 3)),
-        }
-        y = stock[self.op]() if self.op in stock else true[0]
-        ulp = self.settings.format.ulp
-        return [numbers.wrap(jnp.floor(jnp.nan_to_num(y, posinf=0, neginf=0) / ulp) * ulp, 1), *true[1:]]
-
-    def _exp(self, x: Array) -> Array:
-        y = 1 + self.numbers.truncate(x * 2.0**-self.settings.exp_squarings)
-        for _ in range(self.settings.exp_squarings):
-            y = self.numbers.truncate(y * y)
-        return y
-
-    def headroom(self, y: Array, x: Array) -> tuple[Array, float]:
-        format = self.settings.format
-        if isinstance(self.kernel, Normalize):
-            rows = x - x.mean(-1, keepdims=True) if self.kernel.centre else x
-            return jnp.square(rows).sum(-1).max(), Normalize.largest_sum_of_squares(format.limit(2))
-        if self.op in ("rsqrt", "sqrt"):
-            return x.max(), 2.0 ** (format.fraction_bits - 1)
-        is_product = isinstance(self.kernel, Matmul) or (self.op in _PRODUCTS and not self.whole)
-        if is_product or getattr(self.kernel, "fused", False):
-            return jnp.abs(y).max(), format.limit(2)
-        return jnp.zeros(()), format.limit(1)
+    def _with_bodies(self, graph: Graph) -> Iterator[Node]:
+        of_call: dict[Any, list[Graph]] = {}
+        for node in graph.nodes:
+            if node.op in CONTROL_FLOW and not node.is_constant:
+                call = id(node.params), node.inputs  # Each result of one loop is a node of its own.
+                if call not in of_call:
+                    of_call[call] = bodies(node)
+                    for body in of_call[call]:
+                        yield from self._with_bodies(body)
+                self._bodies[node] = of_call[call]
+            yield node
 
 
-def _pade_tanh(x: Array) -> Array:
-    """SPU's tanh, a Padé approximant."""
-    square = x * x
-    return x * (945 + square * (105 + square)) / (945 + square * (420 + 15 * square))
+def truncates(node: Node) -> bool:
+    """Whether a stock operation is a product of floats, which must fit at twice the scale."""
+    return node.op in _PRODUCTS and node.is_float and not any(map(is_whole, node.inputs))
+
+
+def exact_results(node: Node, operands: Sequence[np.ndarray], format: Format) -> list[np.ndarray]:
+    """What the node should give, for operands as a `Watch` sees them. Masks are taken as SPU saturates them."""
+    limit = format.limit(1)
+    meant = [np.clip(doubles.widened(x), -limit, limit) if x.dtype == np.float32 else x for x in operands]
+    return doubles.apply(node, meant)
+
+
+def _as_given(x: Any, node: Node) -> np.ndarray:
+    return np.asarray(x, np.float32) if node.is_float else doubles.widened(np.asarray(x, node.dtype))
+
+
+class _Run:
+    """One pass over a graph and the bodies of its loops."""
+
+    def __init__(
+        self,
+        settings: SpuSettings,
+        bodies: dict[Node, list[Graph]],
+        mended: Collection[Node],
+        watch: Watch | None,
+    ) -> None:
+        self.format, self.bodies, self.mended, self.watch = settings.format, bodies, mended, watch
+        self.random = np.random.default_rng(0)
+        self.stock = StockFunctions(settings, self.random)
+
+    def evaluate(self, graph: Graph, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        # Given as inputs, the constants never pass through JAX.
+        read = (x for node in graph.nodes if not node.is_constant for x in node.inputs)
+        constants = tuple(dict.fromkeys(x for x in (*read, *graph.outputs) if x.is_constant))
+        values = [x.value if x.dtype == np.float32 else doubles.widened(x.value) for x in constants]
+        return Graph(graph.builder, (*graph.inputs, *constants), graph.outputs).evaluate([*arrays, *values], self.step)
+
+    def encoded(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(self.stock.numbers.encode(x)) if x.dtype == np.float32 else x
+
+    def step(self, node: Node, operands: list[np.ndarray]) -> list[np.ndarray]:
+        if node.op in clear.MOVES:
+            return [np.asarray(clear.move(node.op, operands[0], node.params, node.shape))]
+        if node.op in CONTROL_FLOW:
+            return {"scan": self._scan, "while": self._while, "cond": self._cond}[node.op](node, operands)
+        if node in self.mended:
+            results = exact_results(node, operands, self.format)
+        else:
+            compute = self._kernel if node.kernel else self._stock
+            results = [doubles.widened(y) for y in compute(node, operands)]
+        if self.watch:
+            self.watch(node, operands, results[node.result])
+        return results
+
+    def _kernel(self, node: Node, operands: list[np.ndarray]) -> list[Any]:
+        if self.format.ring_bits != 64 or doubles.is_large(node):
+            return _compiled_circuit(node.kernel, self.format)(*operands)
+        return self._bit_for_bit(node.kernel, [self.encoded(x) for x in operands])
+
+    def _bit_for_bit(self, kernel: Any, operands: list[Any]) -> list[Any]:
+        if not hasattr(kernel, "inner"):
+            return kernel.run(Integers(self.format, self.random), operands)
+        # This is a kernel under `vmap`, which NumPy cannot trace.
+        pairs = list(zip(operands, kernel.axes, strict=True))
+        slices = [
+            self._bit_for_bit(kernel.inner, [x if axis is None else x[i, ...] for x, axis in pairs])
+            for i in range(len(operands[kernel.axes.index(0)]))
+        ]
+        return [np.stack(each) for each in zip(*slices, strict=True)]
+
+    def _stock(self, node: Node, operands: list[np.ndarray]) -> list[np.ndarray]:
+        op, stock, held = node.op, self.stock, [self.encoded(x) for x in operands]
+        if op == "div" and node.is_float and node.inputs[1].is_constant:  # XLA multiplies by the reciprocal.
+            return [stock.times(held[0], 1 / operands[1])]
+        if op == "integer_pow" and node.is_float:
+            return [self._integer_power(held[0], node.params["y"])]
+        if op in stock.by_name and node.is_secret:
+            return [stock.by_name[op](*held)]
+        if op == "bitcast_convert_type" and node.is_float != node.inputs[0].is_float:  # It relabels a ring element.
+            return [held[0] * self.format.ulp if node.is_float else (held[0] / self.format.ulp).astype(np.int64)]
+        results = doubles.apply(node, held)
+        if truncates(node):
+            return [stock.truncate(results[0])]
+        if op not in _EXACT:
+            results = [self.encoded(y.astype(np.float32)) if y.dtype.kind == "f" and op not in _PRODUCTS else y for y in results]
+        return [stock.numbers.wrap(y, 1) if y.dtype.kind == "f" else y for y in results]
+
+    def _integer_power(self, x: np.ndarray, exponent: int) -> np.ndarray:
+        """By squaring, as JAX lowers it."""
+        if exponent < 0:
+            return self.stock.divide(np.ones(()), self._integer_power(x, -exponent))
+        if exponent < 2:
+            return x**exponent
+        even = self._integer_power(self.stock.truncate(x * x), exponent // 2)
+        return self.stock.truncate(even * x) if exponent % 2 else even
+
+    def _scan(self, node: Node, operands: list[np.ndarray]) -> list[np.ndarray]:
+        (body,), fixed, carried = self.bodies[node], node.params["num_consts"], node.params["num_carry"]
+        constants, carry, stacks = operands[:fixed], operands[fixed : fixed + carried], operands[fixed + carried :]
+        length = node.params["length"]
+        stacked = [np.zeros((length, *y.shape), doubles.wide_dtype(y.dtype)) for y in body.outputs[carried:]]
+        for i in reversed(range(length)) if node.params["reverse"] else range(length):
+            results = self.evaluate(body, [*constants, *carry, *(stack[i, ...] for stack in stacks)])
+            carry = results[:carried]
+            for stack, y in zip(stacked, results[carried:], strict=True):
+                stack[i] = self.encoded(y)
+        return [*carry, *stacked]
+
+    def _while(self, node: Node, operands: list[np.ndarray]) -> list[np.ndarray]:
+        condition, body = self.bodies[node]
+        first = node.params["cond_nconsts"]
+        second = first + node.params["body_nconsts"]
+        carry = operands[second:]
+        while self.evaluate(condition, [*operands[:first], *carry])[0].any():
+            carry = self.evaluate(body, [*operands[first:second], *carry])
+        return carry
+
+    def _cond(self, node: Node, operands: list[np.ndarray]) -> list[np.ndarray]:
+        branches = self.bodies[node]
+        return self.evaluate(branches[int(np.clip(operands[0], 0, len(branches) - 1))], operands[1:])
+
+
+class _Doubles(Emulation):
+    def store(self, value: Any, dtype: Any) -> Any:
+        return super().store(value, doubles.wide_dtype(dtype))
 
 
 @functools.lru_cache(maxsize=512)
-def _compiled(operation: _Operation, record: bool) -> Callable[..., Any]:
-    def run(*operands: Array) -> Any:
-        is_float = [jnp.issubdtype(x.dtype, jnp.floating) for x in operands]
-        # Inputs and constants arrive in float32, and are encoded here. All else is in doubles already.
-        given = [x.astype(np.float64) if flag else x for x, flag in zip(operands, is_float, strict=True)]
-        held = [operation.numbers.encode(x) if x.dtype == np.float32 else x for x in operands]
-        limit = operation.settings.format.limit(1)
-        meant = [jnp.clip(x, -limit, limit) if flag else x for x, flag in zip(given, is_float, strict=True)]
-        results = operation.true(*meant) if operation.exact else operation.emulated(operation.true(*held), *held)
-        results = [y.astype(np.float64) if jnp.issubdtype(y.dtype, jnp.floating) else y for y in results]
-        if not record or results[0].dtype != np.float64 or not results[0].size:
-            return results, ()
-        got, expected = results[0], operation.true(*meant)[0]
-        if getattr(operation.kernel, "spans", ()):
-            expected = jnp.where(got == 0, 0, expected) if isinstance(operation.kernel, Matmul) else expected
-        typical = jnp.maximum(jnp.sqrt(jnp.mean(jnp.square(expected))), 2.0**-10)
-        typical = jnp.maximum(typical, 1) if operation.kernel or operation.op in clear.TRANSCENDENTAL else typical
-        errors = jnp.nan_to_num(jnp.abs(got - expected) / jnp.maximum(jnp.abs(expected), typical)).ravel()
-        worst = errors.argmax()
-        decisive = meant[-1] if operation.op == "div" else meant[0]
-        if operation.op == "mul":
-            decisive = min(meant, key=lambda x: x.size)
-        operand = (
-            jnp.broadcast_to(decisive, got.shape).ravel()[worst]
-            if operation.op in clear.ELEMENTWISE
-            else jnp.abs(decisive).max()
-        )
-        return results, (
-            errors[worst],
-            got.ravel()[worst],
-            expected.ravel()[worst],
-            operand,
-            *operation.headroom(expected, meant[0]),
-        )
-
-    return jax.jit(run)
+def _compiled_circuit(kernel: Kernel, format: Format) -> Callable[..., list[Any]]:
+    """All layers that have this kernel share its compiled code."""
+    numbers = _Doubles(format)
+    return jax.jit(lambda *operands: kernel.run(numbers, [numbers.encode(x) if x.dtype == np.float32 else x for x in operands]))
