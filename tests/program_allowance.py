@@ -87,7 +87,10 @@ class Allowance:
         for draw in range(DRAWS):
             moved = _Run(np.random.default_rng(draw), stated)(self.closed, self.arrays)
             with np.errstate(invalid="ignore"):
-                changes = [np.nan_to_num(np.abs(np.asarray(a, np.float64) - b), nan=np.inf) for a, b in zip(moved, plain, strict=True)]
+                changes = [
+                    np.nan_to_num(np.abs(np.asarray(a, np.float64) - b), nan=np.inf)
+                    for a, b in zip(moved, plain, strict=True)
+                ]
             spreads = list(map(np.maximum, spreads, changes))
             # An entry that moves by a quarter of itself has lost its digits, and may be anything.
             yield [

@@ -14,7 +14,11 @@ from program_allowance import whole
 STEPS, ENDINGS = {}, {}
 MASKS = (-np.inf, float(np.finfo(np.float32).min), -1e9, -1e30, -65504.0, -1e4)
 # The errors that the default preset states, and the largest entries whose squares a norm can sum.
-ACTIVATION, SOFTMAX, NORM = {"absolute": 2.6e-3}, {"absolute": 1e-3, "relative": 1e-3}, {"relative": 1e-3, "limit": 2**16}
+ACTIVATION, SOFTMAX, NORM = (
+    {"absolute": 2.6e-3},
+    {"absolute": 1e-3, "relative": 1e-3},
+    {"relative": 1e-3, "limit": 2**16},
+)
 
 
 def step(function):

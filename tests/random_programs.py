@@ -53,7 +53,7 @@ class Draw:
     """What a step chooses from. Its weights and secret inputs join those of the program."""
 
     # JAX's older softmax needs `initial` beside `where`.
-    initial = {"initial": -np.inf} if inspect.signature(jax.nn.softmax).parameters["initial"].default is None else {}  # noqa: RUF012
+    initial = {"initial": -np.inf} if inspect.signature(jax.nn.softmax).parameters["initial"].default is None else {}
 
     def __init__(self, seed, shape, weights, secrets):
         self.random, self.shape, self._weights, self._secrets = np.random.default_rng(seed), shape, weights, secrets
@@ -112,7 +112,9 @@ class Program:
             for i in range(draw.choice(1, 2, 2, 3, 4))
         )
         ending = draw.choice("identity", draw.choice(*ENDINGS))
-        return Program(seed, draw.choice("prepare", "approximate"), draw.choice(*SHAPES), draw.magnitude(), steps, ending)
+        return Program(
+            seed, draw.choice("prepare", "approximate"), draw.choice(*SHAPES), draw.magnitude(), steps, ending
+        )
 
     def __str__(self):
         steps = [step.name if step.call == "plain" else f"{step.call}({step.name})" for step in self.steps]

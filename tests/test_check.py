@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import flax.linen as nn
 import jax
@@ -6,10 +7,17 @@ import jax.numpy as jnp
 import models_for_tests
 import numpy as np
 import pytest
+from jax import lax
 
 import mpc_approx
 from mpc_approx import Policy, check
-from mpc_approx.analysis.quality import language
+from mpc_approx.analysis.quality import hub_models
+from mpc_approx.analysis.quality.measures import Criteria
+from mpc_approx.analysis.quality.stages import Stages, Subject
+from mpc_approx.circuit.format import Format
+from mpc_approx.compiler.tracing import redirect
+from mpc_approx.kernels.activation import Activation
+from mpc_approx.policy.recipes import as_recipe
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(4, 16)).astype(np.float32)
@@ -111,11 +119,172 @@ def test_a_fit_used_outside_its_domain():
     assert causes(check(lambda _, x: jnp.tanh(x), None, X, policy=Policy(tanh=narrow))) == ["approximation"]
 
 
+def test_a_fit_that_the_function_calls_outside_its_domain():
+    narrow = mpc_approx.fit(np.tanh, domain=(-0.5, 0.5), max_error=1e-3)
+    assert check(lambda _, x: narrow(x), None, np.float32([-0.5, 0.3, 0.5])).ok
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        (fault,) = check(lambda _, x: narrow(x), None, np.float32([0.3, 2])).faults
+    assert (fault.cause, fault.value) == ("approximation", 2)
+
+
+def test_the_reference_is_the_untouched_function(monkeypatch):
+    """A kernel whose own idea of its function is wrong must not be its own judge, even inside a block."""
+    monkeypatch.setattr(redirect, "Activation", lambda name: Activation("silu"))
+    with warnings.catch_warnings(), mpc_approx.approximate():
+        warnings.simplefilter("ignore")
+        assert causes(check(lambda _, x: jax.nn.gelu(x), None, X)) == ["rewritten-differs"]
+
+
+def test_another_reference():
+    def project(w, x):
+        return x @ w
+
+    assert check(project, X.T, X, reference=lambda x: x @ X.T).ok
+    result = check(project, X.T, X, reference=lambda x: x @ X.T[::-1])
+    assert causes(result) == ["differs-from-reference"]
+    with pytest.raises(mpc_approx.UsageError, match="shapes"):
+        check(project, X.T, X, reference=lambda x: x)
+
+
+def test_half_precision_in_the_function_is_not_held_against_spu():
+    def cancel(_, x):
+        return ((x.astype(jnp.bfloat16) + 100) - 100).astype(np.float32)
+
+    assert check(cancel, None, X).ok
+
+
+def test_prepare_and_approximate_are_different_programs(spu):
+    def batch_norm(variance, x):
+        return x * lax.rsqrt(variance + 1e-12)
+
+    variance = np.full(16, 1e-7, np.float32)
+    assert check(batch_norm, variance, X).ok
+    wrapped = mpc_approx.approximate()(batch_norm)
+    for result in check(batch_norm, variance, X, under="approximate"), check(wrapped, variance, X):
+        assert (result.under, causes(result)) == ("approximate", ["resolution"])
+        assert result.faults[0].remedy.startswith("Use prepare()")
+    assert not np.allclose(spu(wrapped, variance, X), batch_norm(variance, X), rtol=0.1)
+
+
+MASKED = np.float32([1, 2, 3, -np.inf])
+WIDE = RANDOM.normal(size=(2, 4096)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("exact", "right", "wrong", "logits", "kind"),
+    [
+        ([[1.0, 3.0]], [[11.0, 13.01]], [[1.0, 3.5]], True, "distribution"),
+        ([0.25, 0.75], [0.255, 0.745], [0.3, 0.7], False, "distribution"),
+        ([[-11.0]], [[-11.05]], [[-6.6]], True, "single score"),
+        ([100_000, 7], [100_000, 7], [99_999, 7], False, "integers"),
+        ([1e-3, -1e-3], [1.01e-3, -1e-3], [5e-4, -1e-3], False, "values"),
+        ([2.0, 1e6], [2.0, 1.001e6], [0.0, 1e6], False, "values"),
+        (MASKED, [1, 2, 3, -(2.0**30)], [1, 2, 3, 2.0**30], False, "values"),
+        ([1.0, 2.0], [1.0, 2.0], [1.0, np.nan], False, "values"),
+        (WIDE, WIDE + 0.02 * WIDE[::-1], WIDE + (np.arange(4096) == 7), False, "embedding"),
+    ],
+)
+def test_each_kind_of_output_has_its_measure(exact, right, wrong, logits, kind):
+    passing, failing = (Criteria(logits).measure([np.asarray(exact)], [np.asarray(got)]) for got in (right, wrong))
+    assert (passing.passes, failing.passes, failing.judgements[0].kind) == (True, False, kind)
+
+
+def test_an_output_after_the_logits_counts():
+    assert not check(lambda _, x: (x, (x * 3e4) @ (x * 3e4).T), None, X, logits=True).ok
+
+
+def down_and_up(x):
+    return lax.scan(lambda y, _: (y * 2.5, None), lax.fori_loop(0, 60, lambda _, y: y * 0.4, x), None, length=60)[0]
+
+
+# Each of these is wrong on stock SPU. The emulator must say how wrong.
+STOCK_FAULTS = {
+    "scaled mask": (lambda x: jax.nn.softmax(x.at[3].set(-np.inf) / 0.7), np.float32([1, 2, 3, 4])),
+    "log": (jnp.log, np.float32([1e6, 3])),
+    "exp2": (jnp.exp2, np.float32([14, 3])),
+    "division": (lambda x: x[0] / x[1], np.float32([6e5, 3e5])),
+    "integer division": (lambda x: x[0] // x[1], np.int32([3_000_000, 3])),
+    "bytes": (lambda x: (x + x).astype(np.float32), np.uint8([200, 3])),
+    "loop": (down_and_up, np.float32([1000.5, -3])),
+}
+
+
+def test_the_emulator_fails_where_stock_spu_does(spu):
+    functions, arguments = zip(*STOCK_FAULTS.values(), strict=True)
+    on_spu = spu(lambda *given: [f(x) for f, x in zip(functions, given, strict=True)], *arguments)
+    for (name, (function, x)), got in zip(STOCK_FAULTS.items(), on_spu, strict=True):
+        result = check(lambda _, x, function=function: function(x), None, x, policy="stock")
+        assert not result.ok, name
+        assert not Criteria().measure([np.asarray(function(jnp.asarray(x)))], [got]).passes, name
+
+
+def test_stock_functions_are_emulated_closely(spu):
+    x = np.float32([0.01, 0.3, 1, 2.5, 7, 12])
+    large = np.float32([20, 900, 1e5, 3e5, 1e6])
+
+    def functions(_, x, large):
+        of_both = [f(y) for y in (x, large) for f in (jnp.log, lax.rsqrt, jnp.sqrt, jnp.tanh, lax.erf, lambda y: 5 / y)]
+        return [*of_both, jnp.exp(x), jax.nn.sigmoid(-x), jnp.sin(x), jnp.cos(x), x ** x[::-1].clip(0, 2)]
+
+    stages = Stages(Subject(functions, None, (x, large), recipe=as_recipe("stock", Format())))
+    for got, emulated in zip(spu(functions, None, x, large), stages.emulated((x, large)), strict=True):
+        np.testing.assert_allclose(emulated, got, rtol=5e-3, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("function", "operation"),
+    [
+        (jnp.tan, "tan"),
+        (lambda x: jnp.linalg.eigh(x @ x.T)[0], "eigh"),
+        (lambda x: jax.scipy.stats.chi2.sf(x * x, 3), "igammac"),
+        (lambda x: x if x.sum() > 0 else -x, ""),
+    ],
+)
+def test_what_spu_cannot_run_is_a_fault(function, operation, capsys):
+    result = check(lambda _, x: function(x), None, X)
+    assert [(fault.cause, fault.operation) for fault in result.faults] == [("cannot-run", operation)]
+    mpc_approx.show(result)
+    assert "FAIL" in capsys.readouterr().out
+
+
+def test_an_operation_that_the_emulator_lacks_goes_to_spu():
+    result = check(lambda _, x: jnp.tan(x), None, X, policy="stock")
+    assert [(fault.cause, fault.operation) for fault in result.faults] == [("cannot-run", "tan")]
+
+
+def test_random_numbers_from_a_public_key():
+    assert check(lambda _, x: x + jax.random.normal(jax.random.key(0), x.shape), None, X).ok
+
+
+def test_an_approximation_is_blamed_and_not_the_product_that_magnifies_it():
+    def function(w, x):
+        with jax.named_scope("mlp"):
+            hidden = jax.nn.gelu(x)
+        with jax.named_scope("head"):
+            return (hidden - hidden[::-1]) @ w
+
+    x = X[:1] + 0.01 * X
+    (fault,) = check(function, X.T * 100, x, max_error=0.01).faults
+    assert (fault.cause, fault.layer, fault.operation) == ("approximation", "mlp", "gelu")
+    assert '"precise"' in fault.remedy
+    assert check(function, X.T * 100, x, max_error=0.01, policy="precise").ok
+    (fault,) = check(function, X.T * 100, x, max_error=1e-5, policy="precise").faults
+    assert '"precise"' not in fault.remedy
+
+
+def test_a_wider_ring_is_advised_only_if_it_helps():
+    (fault,) = check(lambda _, x: x @ x.T, None, X * 3e4).faults
+    assert "ring_bits=128" in fault.remedy
+    (fault,) = check(lambda _, x: x @ x.T, None, X * 1e13).faults
+    assert "ring_bits" not in fault.remedy
+
+
 @pytest.mark.parametrize(("gap", "verdict"), [(0.05, "near-tie"), (2.0, "fault")])
 def test_a_near_tie_is_no_fault(model, gap, verdict):
     logits = np.zeros((2, 64))
     logits[1, 4] = gap
-    text = language._compare(model, "SPU", "w1", np.array([3, 4]), np.array([3, 5]), logits)
+    text = hub_models.compare_texts(model, "SPU", "w1", np.array([3, 4]), np.array([3, 5]), logits)
     assert (text.first_difference, text.margin, text.verdict) == (2, gap, verdict)
 
 

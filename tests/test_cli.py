@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import re
 import runpy
 import shlex
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 
 from mpc_approx import Piecewise, UsageError
+from mpc_approx.cli import common
 from mpc_approx.support import files, versions
 
 ROOT = Path(__file__).parent.parent
@@ -97,15 +100,33 @@ def test_pickled_samples_are_refused(tmp_path):
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
-    def fill_the_disk(path, content):
-        path.touch()
+    def fill_the_disk(descriptor):
         raise OSError(28, "No space left on device")
 
     files.write_text(tmp_path / "fit.json", "old")
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
-    with pytest.raises(UsageError, match="No space"):
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
+    with pytest.raises(UsageError, match="No space.*Free some"):
         files.write_text(tmp_path / "fit.json", "new")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_full_disk_under_the_output(cli, monkeypatch, tiny_gpt2):
+    def fill_the_disk(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(common, "print_json", fill_the_disk)
+    status, _, err = cli("profile", "--model", tiny_gpt2, "--length", 2, "--json")
+    assert status == 3
+    assert "No space left on device. Free some space." in err
+
+
+@pytest.mark.parametrize("arguments", [["profile", "--\x1b[2J"], ["check", "--ha=\x1b[2J"], ["\x1b[2J"]])
+def test_argument_errors_echo_no_escapes(cli, capsys, arguments):
+    with pytest.raises(SystemExit):
+        cli(*arguments)
+    err = capsys.readouterr().err
+    assert "\\x1b[2J" in err
+    assert "\x1b" not in err
 
 
 @pytest.mark.parametrize(("package", "version"), [("python", "3.13.0"), ("jax", "0.6.1"), ("transformers", "5.0.0")])

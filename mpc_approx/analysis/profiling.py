@@ -103,7 +103,9 @@ def _costs(model: TracedModel, recipe: Recipe, measure: bool) -> Costs:
     program = optimize_model(model, ledger)
     graph, weights = program.graph, sum(node.size for node in program.shared.values())
     costs = estimate.node_costs(graph, recipe.settings)
-    parts = _measured(graph, costs, recipe) if measure else {node: _estimated(node, cost) for node, cost in costs.items()}
+    parts = (
+        _measured(graph, costs, recipe) if measure else {node: _estimated(node, cost) for node, cost in costs.items()}
+    )
 
     by_layer: dict[str, Usage] = collections.defaultdict(Usage)
     by_operation: dict[str, Usage] = collections.defaultdict(Usage)

@@ -29,9 +29,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(
-        prog="mpc-approx", description="Fast, correct transformer inference on SecretFlow's SPU."
-    )
+    parser = _Parser(prog="mpc-approx", description="Fast, correct transformer inference on SecretFlow's SPU.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for command in COMMANDS:
@@ -84,7 +82,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         _drop_output()
-        say(f"error: Cannot write {error.filename or 'the output or a temporary file'}: {error.strerror}. Free some space.")
+        say(
+            f"error: Cannot write {error.filename or 'the output or a temporary file'}: {error.strerror}. Free some space."
+        )
         return 3
 
 

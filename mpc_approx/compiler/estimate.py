@@ -71,7 +71,9 @@ def _call_cost(node: Node, settings: SpuSettings) -> Cost:
 
 
 @functools.lru_cache(maxsize=1024)
-def _kernel_cost(kernel: Kernel, avals: tuple[jax.core.ShapedArray, ...], secret: tuple[bool, ...], ring_bits: int) -> Cost:
+def _kernel_cost(
+    kernel: Kernel, avals: tuple[jax.core.ShapedArray, ...], secret: tuple[bool, ...], ring_bits: int
+) -> Cost:
     return kernel.bill(avals, secret, ring_bits)
 
 

@@ -44,7 +44,14 @@ def of_check(check: Check) -> list[Table]:
     if last in ("exact", "plain JAX"):
         return [*map(_of_fault, check.faults), Table(f"{verdict} cannot run")]
     judgements = [
-        [each.output, each.kind, each.measure, number(each.value), number(each.threshold), "" if each.passes else "fails"]
+        [
+            each.output,
+            each.kind,
+            each.measure,
+            number(each.value),
+            number(each.threshold),
+            "" if each.passes else "fails",
+        ]
         for each in check.stages[last].judgements
     ]
     return [
@@ -53,7 +60,11 @@ def of_check(check: Check) -> list[Table]:
         *([_of_layers(check)] if check.layers else []),
         *_operations(check.replaced, check.remaining),
         *map(_of_fault, check.faults),
-        Table(f"{verdict}, judged at the stage {last}", ["Output", "Kind", "Measure", ">Value", ">Threshold", ""], judgements),
+        Table(
+            f"{verdict}, judged at the stage {last}",
+            ["Output", "Kind", "Measure", ">Value", ">Threshold", ""],
+            judgements,
+        ),
     ]
 
 
@@ -75,7 +86,9 @@ def _of_texts(check: Check, prompt: str) -> Table:
         for each in check.texts
         if each.prompt == prompt
     ]
-    return Table(f"After the prompt: {prompt}", ["Stage", "Continuation", ">First difference", ">Margin", "Verdict"], rows)
+    return Table(
+        f"After the prompt: {prompt}", ["Stage", "Continuation", ">First difference", ">Margin", "Verdict"], rows
+    )
 
 
 def _of_layers(check: Check) -> Table:

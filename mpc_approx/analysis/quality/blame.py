@@ -127,7 +127,9 @@ def _compare(node: Node, operands: list[np.ndarray], result: np.ndarray, format:
     decisive = operands[-1] if node.op in ("div", "rem") else operands[0]
     is_elementwise = node.op in clear.ELEMENTWISE or decisive.shape == got.shape
     operand = np.broadcast_to(decisive, got.shape)[worst] if is_elementwise else np.abs(1.0 * decisive).max(initial=0)
-    return _Step(errors[worst], got[worst], expected[worst], float(operand), is_rounding, range_of(node, operands, format))
+    return _Step(
+        errors[worst], got[worst], expected[worst], float(operand), is_rounding, range_of(node, operands, format)
+    )
 
 
 def _explain(node: Node, step: _Step, settings: SpuSettings) -> Fault:
@@ -136,7 +138,9 @@ def _explain(node: Node, step: _Step, settings: SpuSettings) -> Fault:
     largest, limit = step.range
 
     def fault(cause: str, value: float, what: str, remedy: str) -> Fault:
-        operation = f"{node.op} in {node.kind}" if node.part_of and not node.kernel and node.op != node.kind else node.kind
+        operation = (
+            f"{node.op} in {node.kind}" if node.part_of and not node.kernel and node.op != node.kind else node.kind
+        )
         what += f" It gave {step.got:.6g} instead of {step.expected:.6g}."
         return Fault(cause, node.path or scopes.layer_of(""), operation, float(value), what, remedy)
 
@@ -166,7 +170,9 @@ def _explain(node: Node, step: _Step, settings: SpuSettings) -> Fault:
         return fault("mean-rounding", 1 / factor, what, "Divide in two steps.")
     if abs(step.expected) > format.limit(1):
         what = f"A value of {step.expected:.4g} wraps round the ring, as the sum of two masks does."
-        return fault("ring-wrap", step.expected, what, f"{USE_OURS}; it bounds masks." if settings.baseline else _SCALE_DOWN)
+        return fault(
+            "ring-wrap", step.expected, what, f"{USE_OURS}; it bounds masks." if settings.baseline else _SCALE_DOWN
+        )
     if step.is_rounding or node.kind in ("matmul", "mul", "conv_general_dilated"):
         what = f"The format resolves only {format.ulp:.2g}, and the output depends on finer digits of this step."
         return fault("resolution", step.expected, what, "Scale the values up before this step, and down after it.")

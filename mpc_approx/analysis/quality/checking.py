@@ -182,7 +182,9 @@ class Examination(contextlib.ExitStack):
         found = found or [*watch.misused_fits.values()] or self._diagnose(metrics, exact, measure, reference)
         found += [*stages.missed_patches, *faults.unused_rules(stages.ledger)]
         layers, remaining = watch.layers(stages.program.graph), describe_remaining(stages.ledger)
-        return Check(subject.recipe.name, not found, metrics, found, layers, stages.ledger.counts, remaining, **described)
+        return Check(
+            subject.recipe.name, not found, metrics, found, layers, stages.ledger.counts, remaining, **described
+        )
 
     def _bad_arguments(self) -> list[Fault]:
         subject = self.subject

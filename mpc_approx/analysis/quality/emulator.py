@@ -58,7 +58,9 @@ class Emulator:
         """The graph's outputs. Nodes in `mended` are computed exactly."""
         run = _Run(self.settings, self._bodies, mended, watch)
         with enable_x64(), np.errstate(all="ignore"):
-            outputs = run.evaluate(self.graph, [_as_given(x, node) for x, node in zip(arrays, self.graph.inputs, strict=True)])
+            outputs = run.evaluate(
+                self.graph, [_as_given(x, node) for x, node in zip(arrays, self.graph.inputs, strict=True)]
+            )
             # Revealing an integer cuts it to its width.
             return [
                 run.encoded(y) if node.is_float else y.astype(node.dtype)
@@ -173,7 +175,10 @@ class _Run:
         if truncates(node):
             return [stock.truncate(results[0])]
         if op not in _EXACT:
-            results = [self.encoded(y.astype(np.float32)) if y.dtype.kind == "f" and op not in _PRODUCTS else y for y in results]
+            results = [
+                self.encoded(y.astype(np.float32)) if y.dtype.kind == "f" and op not in _PRODUCTS else y
+                for y in results
+            ]
         return [stock.numbers.wrap(y, 1) if y.dtype.kind == "f" else y for y in results]
 
     def _integer_power(self, x: np.ndarray, exponent: int) -> np.ndarray:
@@ -220,4 +225,6 @@ class _Doubles(Emulation):
 def _compiled_circuit(kernel: Kernel, format: Format) -> Callable[..., list[Any]]:
     """All layers that have this kernel share its compiled code."""
     numbers = _Doubles(format)
-    return jax.jit(lambda *operands: kernel.run(numbers, [numbers.encode(x) if x.dtype == np.float32 else x for x in operands]))
+    return jax.jit(
+        lambda *operands: kernel.run(numbers, [numbers.encode(x) if x.dtype == np.float32 else x for x in operands])
+    )

@@ -120,7 +120,11 @@ class _Writer:
         for row, (prompt, start) in enumerate(zip(self.prompts, self.starts, strict=True)):
             new = slice(start, start + self.tokens)
             for name, ids in written.items():
-                texts.append(compare_texts(model, name, prompt, written["exact"][row, new], ids[row, new], logits[row, start - 1 :]))
+                texts.append(
+                    compare_texts(
+                        model, name, prompt, written["exact"][row, new], ids[row, new], logits[row, start - 1 :]
+                    )
+                )
 
         wrong = [each for each in texts if each.stage == list(runs)[-1] and each.verdict == "fault"]
         if wrong and not result.faults:
@@ -129,12 +133,18 @@ class _Writer:
                 f"New token {first.first_difference} differs from the exact one by a margin of {first.margin:.2f}, "
                 "which is no near-tie."
             )
-            remedy = "Use a 128-bit ring (ring_bits=128)." if result.recipe == "precise" else 'Use the preset "precise".'
-            result = dataclasses.replace(result, ok=False, faults=[Fault("approximation", "", "", first.margin, what, remedy)])
+            remedy = (
+                "Use a 128-bit ring (ring_bits=128)." if result.recipe == "precise" else 'Use the preset "precise".'
+            )
+            result = dataclasses.replace(
+                result, ok=False, faults=[Fault("approximation", "", "", first.margin, what, remedy)]
+            )
         return dataclasses.replace(result, texts=texts)
 
 
-def compare_texts(model: Model, stage: str, prompt: str, exact: np.ndarray, got: np.ndarray, logits: np.ndarray) -> Text:
+def compare_texts(
+    model: Model, stage: str, prompt: str, exact: np.ndarray, got: np.ndarray, logits: np.ndarray
+) -> Text:
     """`logits` has the exact model's row for each new token."""
     text = model.continuation(prompt, got)
     if np.array_equal(exact, got):

@@ -105,7 +105,9 @@ class Criteria:
                 judgements.append(self.judge(name, a, error))
             elif a.ndim and a.shape[-1] > 1:
                 divergence = _divergence(a, b, targets)
-                judgements.append(Judgement(name, "distribution", "mean KL divergence", divergence.mean_kl or 0, self.max_kl))
+                judgements.append(
+                    Judgement(name, "distribution", "mean KL divergence", divergence.mean_kl or 0, self.max_kl)
+                )
             else:
                 # At even odds, an error e in one logit gives a divergence of e²/8.
                 judgements.append(Judgement(name, "single score", "largest error", worst, math.sqrt(8 * self.max_kl)))

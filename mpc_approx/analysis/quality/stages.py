@@ -79,7 +79,9 @@ class Stages:
     def __init__(self, subject: Subject) -> None:
         self.subject, recipe = subject, subject.recipe
         with recipe.hand_made_patches():
-            self.model = trace_model(subject.function, subject.weights, subject.inputs, subject.public, under=subject.under)
+            self.model = trace_model(
+                subject.function, subject.weights, subject.inputs, subject.public, under=subject.under
+            )
             self.missed_patches = list(faults.missed_patches(self.model.graph))
         self.ledger = Ledger(recipe.policy, baseline=recipe.settings.baseline)
         self.program = optimize_model(self.model, self.ledger)
