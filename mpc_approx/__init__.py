@@ -12,10 +12,13 @@ if TYPE_CHECKING:
     from mpc_approx.analysis.profiling import profile
     from mpc_approx.analysis.quality import check
     from mpc_approx.compiler.prepare import prepare
+    from mpc_approx.compiler.tracing.pytorch import from_torch
+    from mpc_approx.compiler.tracing.secrecy import public
     from mpc_approx.fits.piecewise import Piecewise
     from mpc_approx.fitting import fit
     from mpc_approx.hijack import approximate
     from mpc_approx.inference.generation import Generator, generate
+    from mpc_approx.inference.programs import prepare_generation
     from mpc_approx.models import load
     from mpc_approx.policy.rules import Policy
     from mpc_approx.reports.page import write_report
@@ -37,12 +40,15 @@ __all__ = [
     "calibrate",
     "check",
     "fit",
+    "from_torch",
     "generate",
     "layers",
     "load",
     "party",
     "prepare",
+    "prepare_generation",
     "profile",
+    "public",
     "show",
     "write_report",
 ]
@@ -53,13 +59,16 @@ _HOMES = {
     "calibrate": "analysis.calibration",
     "check": "analysis.quality",
     "fit": "fitting",
+    "from_torch": "compiler.tracing.pytorch",
     "generate": "inference.generation",
     "Generator": "inference.generation",
     "load": "models",
     "Piecewise": "fits.piecewise",
     "Policy": "policy.rules",
     "prepare": "compiler.prepare",
+    "prepare_generation": "inference.programs",
     "profile": "analysis.profiling",
+    "public": "compiler.tracing.secrecy",
     "Session": "runtime.session",
     "show": "reports.terminal",
     "write_report": "reports.page",

@@ -1,12 +1,17 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 # Before SPU loads: with few cores, its spinning matrix threads would stall every product.
 os.environ.setdefault("OMP_THREAD_LIMIT", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+if "MPC_APPROX_CACHE" not in os.environ:  # The tests leave the user's own cache of compiled programs alone.
+    os.environ["MPC_APPROX_CACHE"] = tempfile.mkdtemp(prefix="mpc-approx-tests-")
+    atexit.register(shutil.rmtree, os.environ["MPC_APPROX_CACHE"], ignore_errors=True)
 
 import json
-import shutil
 
 import hypothesis
 import numpy as np

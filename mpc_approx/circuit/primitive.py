@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.interpreters import ad, batching, mlir, xla
 
+from mpc_approx import _compat
 from mpc_approx.circuit.arithmetic import Arithmetic
 from mpc_approx.circuit.cost import Cost
 from mpc_approx.circuit.meter import Meter
@@ -146,10 +147,9 @@ batching.primitive_batchers[kernel_p] = _batch
 
 
 def _lower(context: Any, *operands: Any, kernel: Kernel) -> Any:
-    # SPU asks JAX to lower for the platform "interpreter".
-    on_spu = "interpreter" in context.module_context.platforms
-    return mlir.lower_fun(_on_spu if on_spu else _on_plain_jax)(context, *operands, kernel=kernel)
+    run = _on_spu if _compat.is_lowering_for_spu(context) else _on_plain_jax
+    return mlir.lower_fun(run)(context, *operands, kernel=kernel)
 
 
 # Equal kernels become calls to one function, which is traced and optimised once for all layers.
-mlir.register_lowering(kernel_p, jax._src.interpreters.mlir.cache_lowering(_lower))
+mlir.register_lowering(kernel_p, _compat.cache_lowering(_lower))

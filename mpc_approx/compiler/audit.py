@@ -117,6 +117,3 @@ def _reads_past_the_end(node: Node) -> bool:
     table, indices = node.inputs
     last_starts = np.subtract(table.shape, node.params["slice_sizes"])
     return bool(np.any(indices.value > last_starts[list(node.params["dimension_numbers"].start_index_map)]))
-
-
-note_remaining = audit

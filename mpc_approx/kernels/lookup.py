@@ -175,21 +175,3 @@ class OneHot(Replacement):
 
     def circuit(self, index: Fixed) -> Fixed:
         return one_hot_or_zeros(index, self.size)
-
-
-@dataclass(frozen=True)
-class TakeAlong(Replacement):
-    """`take_along_axis` on the last axis, for operands that agree on the others."""
-
-    is_exact = True
-    mixed_axes = 1
-
-    @property
-    def name(self) -> str:
-        return "take_along_axis"
-
-    def exact(self, x: Array, indices: Array) -> Array:
-        return jnp.take_along_axis(x, jnp.maximum(indices, 0), axis=-1, mode="clip")
-
-    def circuit(self, x: Fixed, indices: Fixed) -> Fixed:
-        return weighted_rows(x, one_hot(indices, x.shape[-1]).transposed)
