@@ -101,7 +101,8 @@ class Ring(Arithmetic):
         return lax.bitcast_convert_type(lax.bitcast_convert_type(data, np.float32) * ulp, np.int32)
 
     def round(self, data: Array) -> Array:
-        return self.truncate(data)
+        # Right after a truncation, XLA would merge the two factors into one that encodes as 0.
+        return self.truncate(_opaque(data))
 
     def ring_element(self, data: Array, degree: int) -> Array:
         return data
