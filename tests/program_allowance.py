@@ -5,7 +5,7 @@ The function's own jaxpr is run one operation at a time.
 - It is *too large* for the ring if a secret value is not finite or passes 2^43, or a secret product passes 2^26.
 - To see what is *lost to the resolution*, each secret input and each secret result that must be rounded is moved at
   random by up to two steps of the format. How far the outputs then spread shows cancellation and near-ties alike.
-- To see what the kernels' *stated errors* amount to, each approximated function's result is moved by its stated error too.
+- To see what the kernels' *stated errors* amount to, each approximated function's result is moved by that error too.
 """
 
 import contextvars
@@ -54,12 +54,12 @@ def whole(function, absolute=0.0, relative=0.0, limit=LARGEST_PRODUCT / 2):
 
 @jax.jit
 def _stated_error(bound):
-    return jnp.zeros_like(bound)
+    return 0 * bound
 
 
 @jax.jit
 def _must_be_below_one(x):
-    return jnp.zeros_like(x)
+    return 0 * x
 
 
 class Allowance:

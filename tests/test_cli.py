@@ -105,7 +105,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 
     files.write_text(tmp_path / "fit.json", "old")
     monkeypatch.setattr(os, "fsync", fill_the_disk)
-    with pytest.raises(UsageError, match="No space.*Free some"):
+    with pytest.raises(UsageError, match=r"No space.*Free some"):
         files.write_text(tmp_path / "fit.json", "new")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 

@@ -82,9 +82,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         _drop_output()
-        say(
-            f"error: Cannot write {error.filename or 'the output or a temporary file'}: {error.strerror}. Free some space."
-        )
+        target = error.filename or "the output or a temporary file"
+        say(f"error: Cannot write {target}: {error.strerror}. Free some space.")
         return 3
 
 

@@ -46,7 +46,7 @@ class Subject:
     def plain(self, inputs: Inputs) -> Any:
         """What the untouched function returns on plain JAX.
 
-        SPU has no half precision. If the function has any, its rounding is left out here too, or it would pass for ours.
+        SPU has no half precision. If the function has any, it is widened here too, or its error would pass for ours.
         """
         leaves, tree = jax.tree.flatten(numbers_as_arrays((self.weights, *inputs)))
 
