@@ -58,7 +58,7 @@ class ResidualNetwork(nn.Module):
     def __call__(self, x):
         x = nn.relu(nn.BatchNorm(use_running_average=True)(nn.Conv(8, (3, 3), 2, use_bias=False)(x)))
         x = nn.max_pool(x, (3, 3), (2, 2), "SAME")
-        x = nn.relu(x + nn.Conv(8, (3, 3), feature_group_count=2)(x))
+        x = nn.relu(x + nn.Conv(8, (3, 3), feature_group_count=8)(x))
         return nn.Dense(4)(nn.gelu(nn.avg_pool(x, (2, 2), (2, 2)).mean((1, 2))))
 
 

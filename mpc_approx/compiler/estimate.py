@@ -23,12 +23,15 @@ STOCK = {
     "div": (1388, 53), "rsqrt": (1548, 47), "sqrt": (1784, 60), "log": (2524, 40), "log1p": (2524, 40),
     "tanh": (868, 49), "logistic": (1780, 74), "erf": (1944, 83), "erfc": (5196, 241), "sin": (1076, 37),
     "cos": (1076, 37), "shift_right_logical": (704, 17), "shift_right_arithmetic": (704, 17),
+    "atan": (2076, 78), "atan2": (2052, 80), "asin": (3888, 138), "acos": (4202, 150),
     "sort": (11209, 1049), "top_k": (309, 67),
 }  # fmt: skip
 _BIT_TIMES_BIT, _FLOAT_TO_INT = Cost(3, 1), Cost(844, 27)
 # An equality leaves eight bits, and all eight are converted.
 _EQUALITY_TO_INT = Cost(224, 3)
 _MAX_WITH_INDEX = Cost(821, 39)
+# For each entry of a window, and for each halving of it.
+_POOLING_GRADIENT = Cost(465, 17)
 _FLOAT_PRODUCT = price("multiply") + price("truncate")
 
 
@@ -142,14 +145,27 @@ def _reduction(node: Node, _: SpuSettings) -> Cost:
     if not node.size:
         return Cost()
     window = node.params.get("window_dimensions")
+    if node.op.startswith("cum"):  # JAX makes each entry the reduction of a window as long as the row.
+        window = (node.shape[node.params["axis"]],)
     length = math.prod(window) if window else node.inputs[0].size // node.size
     if node.op in ("argmax", "argmin"):
         each = _MAX_WITH_INDEX
     elif node.dtype == bool:
         each = _BIT_TIMES_BIT
     else:
-        each = _FLOAT_PRODUCT if node.op == "reduce_prod" else Cost(*STOCK["max"])
+        each = _FLOAT_PRODUCT if node.op.endswith("prod") else Cost(*STOCK["max"])
     return Cost(each.bytes * node.size * (length - 1), each.messages * _tree_steps(length))
+
+
+def _pooling_gradient(node: Node, _: SpuSettings) -> Cost:
+    windows, length = node.inputs[0].size, math.prod(node.params["window_dimensions"])
+    return Cost(_POOLING_GRADIENT.bytes * windows * length, _POOLING_GRADIENT.messages * _tree_steps(length))
+
+
+def _sort(node: Node, _: SpuSettings) -> Cost:
+    """SPU sorts one row after another."""
+    length = max(node.shape[node.params["dimension"]], 1)
+    return Cost(*STOCK["sort"]).stacked(length).repeated(node.size / length)
 
 
 def _read(node: Node, _: SpuSettings) -> Cost:
@@ -172,6 +188,9 @@ _RULES: dict[str, Callable[[Node, SpuSettings], Cost]] = {
     **dict.fromkeys(("reduce_max", "reduce_min", "reduce_and", "reduce_or", "reduce_prod"), _reduction),
     **dict.fromkeys(("argmax", "argmin", "reduce_window_max", "reduce_window_min"), _reduction),
     **dict.fromkeys(("gather", "dynamic_slice"), _read),
+    **dict.fromkeys(("cummax", "cummin", "cumprod"), _reduction),
+    "select_and_scatter_add": _pooling_gradient,
+    "sort": _sort,
     "integer_pow": _integer_power,
     "div": _division,
     "select_n": _selection,

@@ -75,7 +75,7 @@ class Emulator:
             node
             for node in self.nodes
             if node.inputs and node.is_secret and not node.kernel
-            if node.op not in known or node.params.get("batch_group_count", 1) > 1
+            if node.op not in known or _is_unusual_convolution(node)
         ]
 
     def _with_bodies(self, graph: Graph) -> Iterator[Node]:
@@ -89,6 +89,16 @@ class Emulator:
                         yield from self._with_bodies(body)
                 self._bodies[node] = of_call[call]
             yield node
+
+
+def _is_unusual_convolution(node: Node) -> bool:
+    """SPU convolves along at most two axes, and XLA adds one for groups, unless each has a single channel."""
+    if node.op != "conv_general_dilated":
+        return False
+    params = node.params
+    channels = node.inputs[1].shape[params["dimension_numbers"].rhs_spec[1]]
+    has_groups = params["batch_group_count"] > 1 or (params["feature_group_count"] > 1 and channels > 1)
+    return has_groups or len(params["window_strides"]) > 2
 
 
 def truncates(node: Node) -> bool:
