@@ -64,6 +64,10 @@ def save(folder, architecture="GPT2LMHeadModel", edit=None, **settings):
     if edit:
         edit(weights)
     model.save_pretrained(folder, params=weights)
+    return save_tokenizer(folder)
+
+
+def save_tokenizer(folder):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     words.save(str(folder / "tokenizer.json"))
@@ -71,23 +75,28 @@ def save(folder, architecture="GPT2LMHeadModel", edit=None, **settings):
     return str(folder)
 
 
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
 def exact_greedy(model, prompt, tokens):
     """The tokens and their margins, by recomputing the whole text in plain JAX with no cache."""
-    source = model.encode(prompt)[None]
-    encodes = model.config.is_encoder_decoder
-    ids = np.array([[model.config.decoder_start_token_id]]) if encodes else source
-    start, ids, margins = ids.shape[1], np.pad(ids, ((0, 0), (0, tokens))), []
-    forward = jax.jit(lambda weights, ids: model.logits(weights, *[source] * encodes, ids))
+    inputs, (start,) = model.continuation_inputs([prompt], tokens)
+    ids, margins, forward = inputs[model.written], [], jax.jit(model.forward)
     for place in range(start, start + tokens):
-        logits = np.asarray(forward(model.weights, ids))[0, place - 1]
+        logits = np.asarray(forward(model.weights, inputs))[0, place - 1]
         ids[0, place] = logits.argmax()
         margins.append(np.diff(np.sort(logits)[-2:])[0])
     return ids[0, start:].tolist(), margins
 
 
+def assert_same_tokens(made, wanted, margins):
+    """Texts may part only where the two best logits were nearly tied."""
+    first = next((i for i, (a, b) in enumerate(zip(made, wanted, strict=False)) if a != b), None)
+    assert made == wanted if first is None else margins[first] < 0.1, (made, wanted, margins)
+
+
 def assert_same_but_for_near_ties(model, prompt, made, tokens):
     wanted, margins = exact_greedy(model, prompt, tokens)
     end = model.config.eos_token_id
-    wanted = wanted[: wanted.index(end) + 1] if end in wanted else wanted
-    first = next((i for i, (a, b) in enumerate(zip(made, wanted, strict=False)) if a != b), None)
-    assert made == wanted if first is None else margins[first] < 0.1, (made, wanted, margins)
+    assert_same_tokens(made, wanted[: wanted.index(end) + 1] if end in wanted else wanted, margins)

@@ -69,7 +69,11 @@ def run(options: argparse.Namespace) -> None:
 
         policy = read_policy(options.policy)
         with Generator(
-            options.model, dtype=options.dtype, policy=policy, progress=None if options.stream else progress
+            options.model,
+            revision=options.revision,
+            dtype=options.dtype,
+            policy=policy,
+            progress=None if options.stream else progress,
         ) as generator:
             result = request(generator, prompts[0] if len(prompts) == 1 else prompts, options)
     show(generator.model, prompts, result, options)

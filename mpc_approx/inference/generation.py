@@ -14,7 +14,6 @@ import numpy as np
 
 from mpc_approx import DEFAULT_MODEL
 from mpc_approx.circuit.cost import Cost
-from mpc_approx.errors import RunError
 from mpc_approx.inference.decoding import Decoder
 from mpc_approx.inference.programs import Executables, SharedModel
 from mpc_approx.inference.request import Job, Request, make_request
@@ -194,26 +193,12 @@ class Generator:
         facts = {f"the version of {name}": versions.installed(name) for name in ("spu", "jax", "flax", "transformers")}
         facts |= {f"the model's {key}": value for key, value in self.model.description.items()}
         policy = hashlib.sha256(self.policy.to_json().encode()).hexdigest()[:12]
-        self._agree({"the version of mpc-approx": __version__, "the policy": policy, **facts})
-
-    def _agree(self, facts: dict[str, Any]) -> None:
-        said = self.session.exchange(facts)
-        differences = [
-            f"{fact} ({', '.join(f'{role}: {theirs.get(fact)!r}' for role, theirs in said.items())})"
-            for fact in dict.fromkeys(key for theirs in said.values() for key in theirs)
-            if any(theirs.get(fact) != said["owner"].get(fact) for theirs in said.values())
-        ]
-        if differences:
-            self.session.close()  # In good order, so that every party gets to say why.
-            raise RunError(f"The parties disagree on {'; and on '.join(differences)}. Make these the same everywhere.")
+        self.session.agree({"the version of mpc-approx": __version__, "the policy": policy, **facts})
 
     def _run(self, decoder: Decoder, request: Request, stream: Stream | None) -> _Outcome:
         tokens = request.job.tokens
         began = time.perf_counter()
         executables = self._shared_model.executables(decoder, lambda stage: self._progress(stage, 0, tokens))
-        self._agree(
-            {"the program": [each.program.digest[:12] for each in (executables.first, executables.step) if each]}
-        )
         started, cost_before = time.perf_counter(), self.session.cost
         steps = self._make_tokens(decoder, executables, request, stream)
         seconds = time.perf_counter() - started

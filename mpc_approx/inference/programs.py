@@ -25,6 +25,9 @@ from mpc_approx.runtime.compilation import SpuProgram
 from mpc_approx.runtime.session import Session, Shared
 from mpc_approx.support.arrays import shapes_of
 
+# Each shape of job holds a few MiB of programs. One that was dropped is traced again, and found in the cache on disk.
+_SHAPES_KEPT = 32
+
 
 def _first_inputs(decoder: Decoder) -> tuple[Any, ...]:
     job = decoder.job
@@ -62,7 +65,7 @@ class Executables:
 
 
 class SharedModel:
-    """A model in a session. Each of its weights is shared once, and each shape of job is compiled once."""
+    """A model in a session. Each of its weights is shared once, and the latest shapes of job stay compiled."""
 
     def __init__(self, model: Model, policy: Policy, session: Session) -> None:
         self._model, self._policy, self._session = model, policy, session
@@ -71,8 +74,10 @@ class SharedModel:
 
     def executables(self, decoder: Decoder, announce: Callable[[str], None]) -> Executables:
         shape = dataclasses.replace(decoder.job, streamed=False, stop_early=False)
-        if shape not in self._executables:
-            self._executables[shape] = self._set_up(decoder, announce)
+        # Inserting it anew keeps the dictionary in order of last use.
+        self._executables[shape] = self._executables.pop(shape, None) or self._set_up(decoder, announce)
+        if len(self._executables) > _SHAPES_KEPT:
+            del self._executables[next(iter(self._executables))]
         return self._executables[shape]
 
     def _set_up(self, decoder: Decoder, announce: Callable[[str], None]) -> Executables:

@@ -87,6 +87,8 @@ def obstacle(config: PretrainedConfig, architecture: str) -> str | None:
     unproven += [key for key in ACTIVATION_SETTINGS if key in given and given[key] not in ACTIVATIONS]
     if "head_dim" in given and given["head_dim"] * config.num_attention_heads != config.hidden_size:
         unproven.append("head_dim")
+    if config.model_type == "bloom" and config.n_head.bit_count() != 1:  # Its slopes need a power of two.
+        unproven.append("n_head")
     if unproven:
         return f"The Flax class of {architecture} lacks {', '.join(f'{key}={given[key]!r}' for key in unproven)}"
     return None

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 # These take no positions, and need none: their attention sees only distances between tokens.
 _RELATIVE = ("bloom", "longt5", "mpt", "mt5", "t5", "umt5")
+# Mixtures of experts whose routing `_all_experts` reproduces. Others branch on secrets, and `from_torch` refuses them.
+_MIXTURES = ("MixtralSparseMoeBlock", "OlmoeSparseMoeBlock", "Qwen3MoeSparseMoeBlock")
 # Zeros that only training reads or changes.
 _UNTRAINED = ("final_logits_bias", "num_batches_tracked", "masked_spec_embed")
 
@@ -126,6 +128,7 @@ class TorchBackend:
 
     def call(self, weights: Weights, args: Sequence[Any], kwargs: Mapping[str, Any], positions: int) -> Outputs:
         inputs = dict(zip(self.input_names, args, strict=False)) | dict(kwargs) | {"return_dict": True}
+        inputs = {name: value for name, value in inputs.items() if value is not None}
         if "use_cache" in self.input_names:
             inputs["use_cache"] = False
         outputs = self._run(_forward, weights, inputs=inputs, limit=positions)
@@ -137,6 +140,8 @@ class TorchBackend:
     def decode(self, weights: Weights, ids: Array, mask: Array, positions: Array, cache: Cache) -> tuple[Array, Cache]:
         if "past_key_values" not in self.input_names or not self._class._supports_default_dynamic_cache():
             raise _cannot_generate(self._module, "it keeps a state other than a key-value cache")
+        if hasattr(self._module.base_model, "encoder") and not (cache.encoded or self._config.is_decoder):
+            raise _cannot_generate(self._module, "is_decoder is false in config.json, so its tokens see later ones")
         logits, past, projections = self._run(_decode, weights, ids=ids, mask=mask, positions=positions, cache=cache)
         return logits, Cache(past, cache.encoded and cache.encoded._replace(projections=projections))
 
@@ -164,12 +169,35 @@ def _cannot_generate(module: PreTrainedModel, reason: str) -> UsageError:
 def _perform(module: PreTrainedModel, task: Callable[..., Any], **arguments: Any) -> Any:
     """Stands in for `forward`, so that one converted function serves all tasks, with the class's names for layers."""
     del module.forward
+    for layer in module.modules():
+        if type(layer).__name__ in _MIXTURES:
+            layer.forward = functools.partial(_all_experts, layer)
     return task(module, **arguments)
 
 
+def _all_experts(block: nn.Module, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Runs every expert on every token, and weights the unchosen by 0, so that the routing stays secret."""
+    scores = block.gate(hidden)
+    best, chosen = scores.topk(block.top_k, -1)
+    is_normalised = getattr(block, "norm_topk_prob", True)
+    is_chosen = (chosen[..., None] == torch.arange(scores.shape[-1])).to(scores.dtype)
+    if is_normalised:
+        shares = (best.softmax(-1)[..., None] * is_chosen).sum(-2)
+    else:
+        shares = scores.softmax(-1) * is_chosen.sum(-2)
+    outputs = torch.stack([expert(hidden) for expert in block.experts], -2)
+    return (shares[..., None, :] @ outputs).squeeze(-2), scores.flatten(0, 1)
+
+
 def _forward(module: PreTrainedModel, inputs: dict[str, Any], limit: int) -> dict[tuple[int, str], Any]:
-    if inputs.get("position_ids") is not None:
+    if "position_ids" in inputs:
         _tabulate_rotary(module, limit)
+    # While they are recorded, the decoders of BART and its kin make a mask that is one too wide unless given one.
+    written = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+    mask = "decoder_attention_mask" if module.config.is_encoder_decoder else "attention_mask"
+    decodes = module.config.is_encoder_decoder or module.can_generate()
+    if decodes and written is not None and mask in inspect.signature(module.forward).parameters:
+        inputs = {mask: torch.ones(written.shape, dtype=torch.long)} | inputs
     # JAX sorts a dictionary by its keys, and the outputs' order has a meaning.
     return {(place, name): value for place, (name, value) in enumerate(module.forward(**inputs).items())}
 
@@ -202,7 +230,7 @@ def _decode(
     output = module.forward(**inputs, use_cache=True, return_dict=True)
     past = _contents(own)
     if not past or any(x is None or x.shape[2] != mask.shape[1] for x in past):
-        raise _cannot_generate(module, "it does not fill a key-value cache (is_decoder may be false in config.json)")
+        raise _cannot_generate(module, "it does not fill a key-value cache")
     return output.logits, [x.transpose(1, 2) for x in past], {str(i): x for i, x in enumerate(_contents(cross))}
 
 
