@@ -38,7 +38,8 @@ def join(
     if weights and role != "owner":
         raise UsageError(f"Only the owner opens the weights. Start the {role} without them.")
     cluster = cluster if isinstance(cluster, Cluster) else Cluster.load(cluster)
-    policy, model = read_policy(cluster.policy), load(cluster.model, weights=weights or None)
+    policy = read_policy(cluster.policy)
+    model = load(cluster.model, weights=weights or None, revision=cluster.revision or None)
     with (
         Session(cluster=cluster, role=role, key=key) as session,
         Generator(model, policy=policy, session=session, progress=progress) as generator,

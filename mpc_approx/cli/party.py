@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
     from mpc_approx.inference.generation import make_request
 
     name = cluster.model if cluster else options.model or common.DEFAULT_MODEL
-    model = models.load(name)
+    model = models.load(name, revision=cluster.revision or None) if cluster else models.load(name)
     for prompt in prompts:  # Refuse now what would fail after the others have been kept waiting.
         make_request(model, prompt, **generate.settings(options))
 
