@@ -13,8 +13,9 @@ import numpy as np
 import mpc_approx
 from mpc_approx.circuit.cost import Cost
 from mpc_approx.circuit.settings import SpuSettings
-from mpc_approx.compiler.estimate import node_cost
-from mpc_approx.inference.decoding import Decoder, Job
+from mpc_approx.compiler.estimate import node_costs
+from mpc_approx.inference.decoding import Decoder
+from mpc_approx.inference.request import Job
 
 
 def floors(config, length, tokens):
@@ -41,8 +42,8 @@ def main(length, tokens):
         programs.append((mpc_approx.prepare(decoder.step, model.shapes, *inputs, public=[1]), tokens - 1))
     least, costs = floors(model.config, length, tokens), collections.defaultdict(Cost)
     for prepared, runs in programs:
-        for node in prepared.plan.graph.nodes:
-            costs[node.kind if node.kind in least else "other"] += node_cost(node, SpuSettings()).repeated(runs)
+        for node, cost in node_costs(prepared.program.graph, SpuSettings()).items():
+            costs[node.kind if node.kind in least else "other"] += cost.repeated(runs)
     costs["all"], least = sum(costs.values(), Cost()), least | {"other": 0, "all": sum(least.values())}
     print("| Operation | MB | Floor | Messages |\n|---|--:|--:|--:|")
     for name, floor in least.items():

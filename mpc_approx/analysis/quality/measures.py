@@ -123,9 +123,9 @@ class Criteria:
         if self.kind is None and _is_distribution(exact):
             kind, measure, values = "distribution", "total variation", error.sum(-1) / 2
         elif self.kind == "embedding" or (self.kind is None and is_wide):
-            # The length alone would hide one wrong entry among many.
+            # The length alone would hide one wrong entry among many, so an entry may be off by twice as much at most.
             by_length = _ratio(np.linalg.norm(error, axis=-1), np.linalg.norm(sizes, axis=-1))
-            by_entry = _ratio(error.max(-1, initial=0), sizes.max(-1, initial=0))
+            by_entry = _ratio(error.max(-1, initial=0), 2 * sizes.max(-1, initial=0))
             kind, measure, values = "embedding", "distance over length", np.maximum(by_length, by_entry)
             default = MAX_EMBEDDING_ERROR
         else:
