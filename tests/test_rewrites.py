@@ -16,7 +16,7 @@ import mpc_approx
 from mpc_approx import Policy, UsageError, layers
 from mpc_approx.circuit.reals import Reals
 from mpc_approx.compiler import emit, hoist, pipeline
-from mpc_approx.compiler.prepare import trace_model
+from mpc_approx.compiler.program import trace_model
 from mpc_approx.fits.functions import FUNCTIONS
 from mpc_approx.fits.piecewise import Line, Piece, Piecewise
 from mpc_approx.kernels.fused import fuse
@@ -36,11 +36,10 @@ def scores(x):
 
 
 CASES = {
-    "fold_norm_scales": (lambda p, x: layers.layer_norm(x, p["scale"], p["shift"]) @ p["w"], "bytes"),
-    "fold_activation_gains": (lambda p, x: jax.nn.gelu(x @ p["w"] + p["b"]), "bytes"),
+    "fold_norm_scales": (lambda p, x: jax.nn.gelu(layers.layer_norm(x, p["scale"], p["shift"]) @ p["w"]), "bytes"),
+    "fold_activation_gains": (lambda p, x: jax.nn.gelu(layers.layer_norm(x) @ p["w"] + p["b"]), "bytes"),
     "fuse_activations": (lambda p, x: jax.nn.gelu(x @ p["w"] + p["b"]), "bytes"),
     "prune": (lambda p, x: (jax.nn.gelu(x @ p["w"]) + x[..., :1]).transpose(1, 0, 2)[-1], "bytes"),
-    "tame_masks": (lambda p, x: jax.nn.softmax(scores(x) + jnp.where(x[:, None, :, 0] > -1, 0, -1e4)), "bytes"),
     "skip_hidden_scores": (
         lambda p, x: jax.nn.softmax(jnp.where(jnp.tri(16, dtype=bool) & (x[:, None, :, 0] > -9), scores(x), -1e9)),
         "bytes",
@@ -100,10 +99,10 @@ def test_activations_after_a_product_keep_their_bounds(spu, name, error, size):
         return FUNCTIONS[name](x @ w)
 
     shared, run = mpc_approx.prepare(function, one, x)
-    for call, weights, scaling in (run, shared, 0), (mpc_approx.approximate()(function), one, 28):
+    for call, weights in (run, shared), (mpc_approx.approximate()(function), one):
         for y in spu(call, weights, x), call(weights, x):
             assert np.abs(y - exact).max() <= error
-        assert spu.cost.bytes / x.size == pytest.approx(52 + size + scaling, abs=1)
+        assert spu.cost.bytes / x.size == pytest.approx(52 + 28 + size, abs=1)
 
 
 @given(st.integers(2, 6), st.integers(0, 999))

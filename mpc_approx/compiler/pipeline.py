@@ -1,19 +1,22 @@
-"""Runs the rewrites over a graph, in order."""
+"""Runs the passes over a graph, in order. docs/rewrites.md has what each of them assumes."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from mpc_approx.compiler.audit import audit
 from mpc_approx.compiler.graph import Graph
 from mpc_approx.compiler.passes.bits import convert_bits_safely
-from mpc_approx.compiler.passes.choose import choose
-from mpc_approx.compiler.passes.constants import exact_constants
+from mpc_approx.compiler.passes.choose import choose, stays_a_kernel
+from mpc_approx.compiler.passes.constants import exact_constants, invert_known_divisors
 from mpc_approx.compiler.passes.fold_weights import fold_activation_gains, fold_norm_scales
 from mpc_approx.compiler.passes.fuse import fuse_activations
-from mpc_approx.compiler.passes.masks import skip_hidden_scores, tame_masks
+from mpc_approx.compiler.passes.hidden_scores import skip_hidden_scores
+from mpc_approx.compiler.passes.masks import carry_masks, spell_out_nan_tests
 from mpc_approx.compiler.passes.products import lay_out_products
 from mpc_approx.compiler.passes.prune import prune
+from mpc_approx.compiler.passes.scales import absorb_scales
 from mpc_approx.compiler.passes.simplify import simplify
 from mpc_approx.compiler.recognize.activations import recognize_activations
 from mpc_approx.compiler.recognize.identities import apply_identities
@@ -26,45 +29,53 @@ from mpc_approx.policy.ledger import Ledger
 
 Rewrite = Callable[[Graph], Graph]
 
-# Folding comes before pruning, which depends on shapes, so that all shapes fold alike and can share their weights.
+# Functions of several steps come first, while the exponentials and divisions in them are still primitives.
+_FUNCTIONS: tuple[Rewrite, ...] = (apply_identities, simplify, recognize_rows, recognize_activations)
+# Masks are followed through primitives, so before those become kernels.
+_PRIMITIVES: tuple[Rewrite, ...] = (
+    spell_out_nan_tests,
+    carry_masks,
+    invert_known_divisors,
+    recognize_numerics,
+    recognize_indexing,
+)
+# These follow the policy's choices, and `Policy(rewrites=False)` leaves them out. Folding and constants
+# come before pruning, which depends on shapes, so that all shapes are treated alike and can share their weights.
 REWRITES: tuple[Rewrite, ...] = (
     fold_norm_scales,
     fold_activation_gains,
     fuse_activations,
-    prune,
-    tame_masks,
-    skip_hidden_scores,
     exact_constants,
+    prune,
+    skip_hidden_scores,
     lay_out_products,
     convert_bits_safely,
 )
 
 
-# Each of these must see some primitives before a later one takes them, as a softmax holds an exp and a division.
-_RECOGNIZERS: tuple[Rewrite, ...] = (
-    apply_identities,
-    simplify,
-    recognize_rows,
-    recognize_activations,
-    recognize_numerics,
-    recognize_indexing,
-)
-
-
-def recognize(graph: Graph) -> Graph:
-    """Every function that a policy can choose for, as a pending kernel."""
-    for step in _RECOGNIZERS:
-        graph = step(graph)
-    return graph
+def recognize(graph: Graph, ledger: Ledger | None = None) -> Graph:
+    """Every function that a policy can choose for, as a pending kernel. With a ledger, softmax takes in its scale."""
+    graph = _run(_FUNCTIONS, graph)
+    if ledger is not None and ledger.policy.rewrites:
+        graph = absorb_scales(graph, functools.partial(stays_a_kernel, outer=ledger))
+    return _run(_PRIMITIVES, graph)
 
 
 def optimize(graph: Graph, ledger: Ledger, rewrites: Sequence[Rewrite] = REWRITES) -> Graph:
+    """The graph that SPU runs. What would leak, fail or be wrong there raises `UnsupportedError`."""
     graph = control_flow.rewrite_bodies(graph, lambda body: optimize(body, ledger, rewrites))
     if ledger.baseline:  # Hand-written code stays as it is, to cost and to fail as it really would.
         graph = choose(simplify(graph), ledger)
     else:
-        graph = remove_leaks(choose(recognize(graph), ledger))
-    for rewrite in rewrites if ledger.policy.rewrites else ():
-        graph = rewrite(graph)
+        graph = choose(recognize(graph, ledger), ledger)
+        graph = remove_leaks(graph)
+    if ledger.policy.rewrites:
+        graph = _run(rewrites, graph)
     audit(graph, ledger)
+    return graph
+
+
+def _run(passes: Sequence[Rewrite], graph: Graph) -> Graph:
+    for step in passes:
+        graph = step(graph)
     return graph

@@ -4,18 +4,26 @@ from __future__ import annotations
 
 from mpc_approx.circuit.format import MAX_BITS_AT_ONCE
 from mpc_approx.compiler.graph import Builder, Graph, Node
+from mpc_approx.compiler.patterns import op, rewrite, rule, var
 from mpc_approx.kernels.elementwise import Select
+
+_MANY_BITS = var("bits", dtype="bool", role="secret").where(lambda node: node.size > MAX_BITS_AT_ONCE)
 
 
 def convert_bits_safely(graph: Graph) -> Graph:
-    return graph.rewritten(_replace)
+    return rewrite(graph, _selection, _conversion)
 
 
-def _replace(builder: Builder, node: Node) -> Node | None:
-    if node.op not in ("select_n", "convert_element_type") or node.dtype == bool or node.is_weight:
-        return None
-    which, *cases = node.inputs
-    if which.dtype != bool or not which.is_secret or which.size <= MAX_BITS_AT_ONCE:
-        return None
-    cases = cases or [builder.broadcast(builder.literal(value, node.dtype), node.shape) for value in (0, 1)]
-    return builder.kernel(Select(), which, *cases)
+def _is_number(node: Node) -> bool:
+    return node.dtype != bool
+
+
+@rule(op("select_n", _MANY_BITS, var("if_false"), var("if_true"), role="activation").where(_is_number))
+def _selection(builder: Builder, bits: Node, if_false: Node, if_true: Node) -> Node:
+    return builder.kernel(Select(), bits, if_false, if_true)
+
+
+@rule(op("convert_element_type", _MANY_BITS, role="activation").where(_is_number))
+def _conversion(builder: Builder, root: Node, bits: Node) -> Node:
+    zeros, ones = (builder.broadcast(builder.literal(value, root.dtype), root.shape) for value in (0, 1))
+    return builder.kernel(Select(), bits, zeros, ones)

@@ -1,13 +1,16 @@
-"""Lets the policy decide each pending kernel, and notes what is left to stock SPU."""
+"""Lets the policy decide each pending kernel."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Hashable
 from typing import Any
 
-from mpc_approx.circuit.primitive import Kernel
+from mpc_approx.circuit.primitive import Kernel, Replacement
 from mpc_approx.compiler.graph import Builder, Graph, Node
+from mpc_approx.compiler.patterns import kernel, rewrite, rule
 from mpc_approx.compiler.tracing.capture import inline_function
+from mpc_approx.fits.catalogue import PRESETS
 from mpc_approx.kernels.selection import TopK
 from mpc_approx.policy.ledger import Ledger
 from mpc_approx.support import scopes
@@ -28,21 +31,30 @@ def ledger_at(node: Node, outer: Ledger) -> Ledger:
     return next((name.ledger for name in reversed(node.scopes) if isinstance(name, _PolicyScope)), outer)
 
 
+def stays_a_kernel(node: Node, outer: Ledger) -> bool:
+    """Whether the policy will choose a preset for this pending kernel, and not stock or published code."""
+    return ledger_at(node, outer).policy.rule_for(node.kernel.name, node.path).choice in PRESETS
+
+
 def choose(graph: Graph, ledger: Ledger) -> Graph:
-    decided: dict[Any, Any] = {}
+    """Replaces each pending kernel by what the policy chooses at its module path."""
+    decided: dict[Hashable, Callable[..., Any]] = {}
 
-    def decide(builder: Builder, node: Node) -> Node | None:
-        kernel = node.kernel
-        if not getattr(kernel, "pending", False):
-            return None
-        if node.is_constant or node.is_weight or (kernel.is_exact and not node.is_secret):
-            function = kernel.exact
-        else:
-            call = (kernel, node.inputs) if isinstance(kernel, TopK) else node  # Two results count as one call.
-            function = decided[call] = decided.get(call) or ledger_at(node, ledger).choose(kernel, node.path)
+    def function_for(node: Node) -> Callable[..., Any]:
+        is_in_the_clear = node.is_constant or node.is_weight
+        if is_in_the_clear or (node.kernel.is_exact and not node.is_secret):
+            return node.kernel.exact
+        call = (node.kernel, node.inputs) if isinstance(node.kernel, TopK) else node  # Its two results are one call.
+        if call not in decided:
+            decided[call] = ledger_at(node, ledger).choose(node.kernel, node.path)
+        return decided[call]
+
+    @rule(kernel(Replacement).where(lambda node: node.kernel.pending))
+    def decide(builder: Builder, root: Node) -> Node:
+        function = function_for(root)
         if isinstance(function, Kernel):
-            return builder.kernel(function, *node.inputs, result=node.result)
-        builder.like = dataclasses.replace(node, part_of=kernel.name)
-        return inline_function(builder, function, *node.inputs)[node.result]
+            return builder.kernel(function, *root.inputs, result=root.result)
+        builder.like = dataclasses.replace(root, part_of=root.kernel.name)
+        return inline_function(builder, function, *root.inputs)[root.result]
 
-    return graph.rewritten(decide)
+    return rewrite(graph, decide)

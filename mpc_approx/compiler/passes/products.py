@@ -6,46 +6,58 @@ import math
 
 from mpc_approx.compiler import clear
 from mpc_approx.compiler.graph import Builder, Graph, Node
+from mpc_approx.compiler.patterns import op, rewrite, rule, var
 from mpc_approx.kernels.matmul import Matmul
 from mpc_approx.kernels.selection import Argmax
 from mpc_approx.kernels.softmax import Softmax
 from mpc_approx.kernels.spans import Span
 
+_OPERAND = var(dtype="float").where(lambda node: node.size)
+_PRODUCT = op("dot_general", _OPERAND, _OPERAND).where(
+    lambda node: not node.is_weight and not node.is_constant and all(x.dtype == node.dtype for x in node.inputs)
+)
+
 
 def lay_out_products(graph: Graph) -> Graph:
-    def only_ranked(node: Node | None) -> bool:
-        users = graph.users[node] if node else []
-        moved = all(
-            user and (isinstance(user.kernel, Argmax) or (user.op in ("reshape", "transpose") and only_ranked(user)))
-            for user in users
-        )
-        return bool(users) and moved
+    return rewrite(graph, _stack_of_products, _single_product)
 
-    def spans_read(node: Node) -> tuple[Span, ...]:
-        """The spans of the one softmax that the node feeds, entry by entry."""
-        user, *others = graph.users[node]
-        if others or user is None or user.shape != node.shape:
-            return ()
-        return (
-            user.kernel.spans
-            if isinstance(user.kernel, Softmax)
-            else spans_read(user)
-            if user.op in clear.ELEMENTWISE
-            else ()
-        )
 
-    def lay_out(builder: Builder, node: Node, old: Node) -> Node | None:
-        usable = node.op == "dot_general" and all(x.dtype == node.dtype and x.is_float and x.size for x in node.inputs)
-        if not usable or node.is_weight or node.is_constant:
-            return None
-        summed, stacked = node.params["dimension_numbers"]
-        if stacked[0]:
-            return builder.kernel(Matmul((summed, stacked), spans=spans_read(old)), *node.inputs)
-        (a, a_sum), (b, b_sum) = (_as_stored(builder, x, axes) for x, axes in zip(node.inputs, summed, strict=True))
-        order_only = only_ranked(old) and not (a.is_constant or b.is_constant)
-        return builder.reshape(builder.kernel(Matmul(((a_sum, b_sum), stacked), order_only), a, b), node.shape)
+@rule(_PRODUCT.where(lambda node: node.params["dimension_numbers"][1][0]))
+def _stack_of_products(builder: Builder, graph: Graph, original: Node, root: Node) -> Node:
+    """Such as attention's heads. They share messages, and blocks that a mask hides are not truncated."""
+    summed, stacked = root.params["dimension_numbers"]
+    return builder.kernel(Matmul((summed, stacked), spans=_spans_read(graph, original)), *root.inputs)
 
-    return graph.rewritten_knowing(lay_out)
+
+@rule(_PRODUCT)
+def _single_product(builder: Builder, graph: Graph, original: Node, root: Node) -> Node:
+    """Operands are read as they lie in memory, and logits for an argmax are not truncated."""
+    summed, stacked = root.params["dimension_numbers"]
+    (a, a_summed), (b, b_summed) = (_as_stored(builder, x, axes) for x, axes in zip(root.inputs, summed, strict=True))
+    order_only = _is_only_ranked(graph, original) and not (a.is_constant or b.is_constant)
+    return builder.reshape(builder.kernel(Matmul(((a_summed, b_summed), stacked), order_only), a, b), root.shape)
+
+
+def _is_only_ranked(graph: Graph, node: Node) -> bool:
+    def ranks(reader: Node | None) -> bool:
+        if reader is None:
+            return False
+        if reader.op in ("reshape", "transpose"):
+            return _is_only_ranked(graph, reader)
+        return isinstance(reader.kernel, Argmax)
+
+    return all(map(ranks, graph.users[node]))
+
+
+def _spans_read(graph: Graph, node: Node) -> tuple[Span, ...]:
+    """The spans of the one softmax that the node feeds, if each entry keeps its row and column on the way."""
+    reader, *others = graph.users[node]
+    if others or reader is None or reader.size != node.size or reader.shape[-2:] != node.shape[-2:]:
+        return ()
+    if isinstance(reader.kernel, Softmax):
+        return reader.kernel.spans
+    is_elementwise = reader.op in clear.ELEMENTWISE or (reader.kernel and reader.kernel.mixed_axes == 0)
+    return _spans_read(graph, reader) if is_elementwise or reader.op == "reshape" else ()
 
 
 def _as_stored(builder: Builder, x: Node, summed: tuple[int, ...]) -> tuple[Node, tuple[int, ...]]:

@@ -1,0 +1,72 @@
+"""Products whose factors are too large or too small for SPU's own multiplication."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from jax import Array
+
+from mpc_approx.circuit.fixed import Fixed
+from mpc_approx.circuit.format import MAX_SHIFT
+from mpc_approx.circuit.primitive import Kernel
+
+# With 18 fraction bits, a smaller factor is off by more than 0.05%: a mean over 50,000 values by 5%.
+SMALL_FACTOR = 2.0**-7
+# Whole factors are 32-bit integers in the program.
+_WHOLE_BITS = 30
+
+
+@dataclass(frozen=True)
+class Scale(Kernel):
+    """factor·x. A small factor keeps its digits, and a whole one is free and lets the result fill the ring."""
+
+    factor: float
+    mixed_axes = 0
+
+    @property
+    def name(self) -> str:
+        return "multiply"
+
+    def exact(self, x: Array) -> Array:
+        return x * self.factor
+
+    def circuit(self, x: Fixed) -> Fixed:
+        for step in encodable_factors(self.factor):
+            x = x * step
+        return x
+
+
+@dataclass(frozen=True)
+class WideProduct(Kernel):
+    """x·y for any x and any result that the ring holds, and y within ±2^25. It costs two ordinary products.
+
+    An ordinary product passes through twice the fraction bits, which limits it to 2^26. This one splits x into a whole
+    number, whose product needs no truncation, and a rest within ±1.
+    """
+
+    mixed_axes = 0
+    is_exact = True
+
+    @property
+    def name(self) -> str:
+        return "multiply"
+
+    def exact(self, x: Array, y: Array) -> Array:
+        return x * y
+
+    def circuit(self, x: Fixed, y: Fixed) -> Fixed:
+        # Truncating the ring element as if it were a product drops its fraction bits.
+        whole = x.relabelled(2).truncated.relabelled(0)
+        return whole * y + ((x - whole) * y).truncated
+
+
+def encodable_factors(factor: float) -> list[float]:
+    """Numbers that SPU holds with little error, and whose product is this finite factor."""
+    if abs(factor) >= 2**_WHOLE_BITS:
+        shift = 2.0 ** (math.frexp(factor)[1] - _WHOLE_BITS)
+        return [round(factor / shift), *encodable_factors(shift)]
+    if 0 < abs(factor) < SMALL_FACTOR:
+        shift = 2.0 ** max(math.frexp(factor)[1], -MAX_SHIFT)
+        return [shift, *encodable_factors(factor / shift)]
+    return [factor]
