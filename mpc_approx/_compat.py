@@ -15,9 +15,9 @@ from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import config, pjit, prng, source_info_util
+from jax._src import config, pjit, prng, random, source_info_util
 from jax._src.interpreters import mlir, partial_eval
-from jax._src.lib import xla_client
+from jax._src.lib import xla_client, xla_extension
 from jax._src.nn import functions as nn_functions
 from jax._src.numpy import ufuncs
 
@@ -40,6 +40,22 @@ STOCK_FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 JIT_CALL = Attribute(pjit.pjit_p, "bind")
 
+JittedFunction = xla_extension.PjitFunction
+
+
+def jitted_parts(jitted: Any) -> dict[str, Any]:
+    """The two ways from what `jax.jit` returns to the function that it was given."""
+    state = jitted.__getstate__()
+    return {"fun": state["fun"], "cache_miss": state["cache_miss"]}
+
+
+def jitted_with_parts(jitted: Any, parts: dict[str, Any]) -> Any:
+    """A jitted function with the same options and other `jitted_parts`."""
+    new = JittedFunction.__new__(JittedFunction)
+    new.__setstate__(jitted.__getstate__() | parts)
+    return new
+
+
 # The primitives that only call a jaxpr, and the parameter that holds it.
 CALLS = {
     "pjit": "jaxpr",
@@ -50,6 +66,9 @@ CALLS = {
     "custom_vjp_call": "call_jaxpr",
     "custom_vjp_call_jaxpr": "fun_jaxpr",
 }
+
+# The primitives whose derivative is not that of what they compute.
+DERIVATIVE_RULES = {"stop_gradient", "custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
 
 # A setting that is part of every key of JAX's caches, and has no other effect on a CPU.
 _CACHE_KEY = config.jax_xla_profile_version
@@ -96,6 +115,10 @@ def split_jaxpr(closed: Any, unknown: Sequence[bool]) -> tuple[Any, Any, list[bo
 # JAX: random keys
 
 wrap_key_p = prng.random_wrap_p
+RANDOM_PRIMITIVES = {
+    prng.random_seed_p, prng.random_wrap_p, prng.random_unwrap_p, prng.random_split_p, prng.random_fold_in_p,
+    prng.random_bits_p, prng.threefry2x32_p, random.random_gamma_p, random.random_clone_p,
+}  # fmt: skip
 
 
 def key_implementation(dtype: Any) -> Any:
@@ -151,14 +174,42 @@ def spu_tracer() -> Attribute:
     return Attribute(_spu_frontend(), "_jax_compilation")
 
 
-def spu_tracing_frame() -> FrameType | None:
-    """The call of `spu_tracer` that is up the stack, if any. JAX itself learns the platform only after tracing."""
+def spu_compiler() -> Attribute:
+    """What compiles for every SPU device, from `(source, options)`."""
+    return Attribute(importlib.import_module("spu.api"), "compile")
+
+
+def _spu_frontend_variables(function: str) -> dict[str, Any] | None:
+    """The variables of the innermost call of a function of SPU's front end, if there is one up the stack."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code.co_name == "_jax_compilation" and frame.f_globals.get("__name__") == "spu.utils.frontend":
-            break
+        if frame.f_code.co_name == function and frame.f_globals.get("__name__") == "spu.utils.frontend":
+            return frame.f_locals
         frame = frame.f_back
-    return frame
+    return None
+
+
+class SpuCall(NamedTuple):
+    """A function that SPU is tracing, and its arguments."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    static_argnums: Any
+    static_argnames: Any
+
+
+def call_that_spu_traces() -> SpuCall | None:
+    """The call of `spu_tracer` that is up the stack, if any. JAX itself learns the platform only after tracing."""
+    variables = _spu_frontend_variables("_jax_compilation")
+    if variables is None:
+        return None
+    return SpuCall(*(variables[name] for name in ("fn", "args", "kwargs", "static_argnums", "static_argnames")))
+
+
+def hlo_that_spu_compiles() -> bytes:
+    """Inside `spu_compiler`, the program that a device's front end gave it."""
+    return (_spu_frontend_variables("compile") or {}).get("ir_text", b"")
 
 
 def lower_for_spu(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bytes, Any]:

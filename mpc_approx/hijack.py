@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from mpc_approx.compiler import pipeline
+from mpc_approx.compiler import pipeline, whole_program
 from mpc_approx.compiler.emit import emit
-from mpc_approx.compiler.graph import SECRET
-from mpc_approx.compiler.passes.choose import scope_name
-from mpc_approx.compiler.tracing import capture, redirect
-from mpc_approx.compiler.tracing.trace import (
-    is_array,
-    require_jax_function,
-    trace_function,
-    warn_of_public_weights,
-    with_arrays,
-)
+from mpc_approx.compiler.graph import SECRET, Graph
+from mpc_approx.compiler.tracing import redirect, stand_ins
+from mpc_approx.compiler.tracing.secrecy import ClosedOverArrays, public
+from mpc_approx.compiler.tracing.trace import Arguments, Trace, require_jax_function, trace_function
 from mpc_approx.kernels.elementwise import cast
 from mpc_approx.policy.ledger import Ledger
 from mpc_approx.policy.rules import Policy, as_policy
 from mpc_approx.runtime import hooks
+from mpc_approx.support.arrays import widened
 
 
 def approximate(policy: Policy | str | None = None) -> Approximation:
@@ -37,6 +33,8 @@ def approximate(policy: Policy | str | None = None) -> Approximation:
         print(patched.counts)
 
         forward = mpc_approx.approximate()(forward)
+
+    On SPU, a function that closes over a secret array is refused: pass the array in, or mark it with `public`.
 
     Args:
       policy: a `Policy`, or the name of a preset: "fast", "default" or "precise".
@@ -64,14 +62,9 @@ class Approximation(Ledger):
         with contextlib.ExitStack() as stack:
             if redirect.is_inert():
                 self._deferred = True
-            elif redirect.is_marking():  # Inside a function that is being rewritten: only say whose rules hold here.
+            elif redirect.is_marking() or whole_program.spu_is_tracing():  # The block is inside the function.
                 self._deferred = True
-                stack.enter_context(jax.named_scope(scope_name(self)))
-            elif hooks.spu_is_tracing():
-                self._deferred = True
-                stack.enter_context(redirect.marking())
-                stack.enter_context(jax.named_scope(scope_name(self)))
-                hooks.before_next_lowering(self._rewrite_jaxpr)
+                stack.enter_context(whole_program.rewritten_later(self))
             else:
                 stack.enter_context(redirect.replacing(self))
                 stack.enter_context(_entry_points)
@@ -83,18 +76,11 @@ class Approximation(Ledger):
         if error is None and not self._deferred:
             self.warn_if_idle()
 
-    def _rewrite_jaxpr(self, closed: Any) -> Any:
-        """For a block inside the function that SPU traces. Code outside any block keeps its stock functions."""
-        outside = Ledger(Policy("exact", rewrites=self.policy.rewrites))
-        graph = pipeline.optimize(capture.from_jaxpr(closed, [SECRET] * len(closed.in_avals)), outside)
-        self.warn_if_idle()
-        return jax.make_jaxpr(lambda *arrays: emit(graph, arrays))(*closed.in_avals)
-
 
 class Approximated:
     """A function under a policy. It can be pickled, and carries the policy along."""
 
-    def __init__(self, function: Callable[..., Any], approximation: Approximation, warns: bool = True) -> None:
+    def __init__(self, function: Callable[..., Any], approximation: Approximation, *, warns: bool = True) -> None:
         functools.update_wrapper(self, function, updated=())
         self.__name__ = getattr(function, "__name__", "approximated")
         self.function, self.approximation, self._warns = function, approximation, warns
@@ -114,40 +100,90 @@ class Approximated:
         # As a decorator we hold the function's name, under which `pickle` would look for the function.
         if self.__module__ != "__main__" and getattr(sys.modules.get(self.__module__), self.__name__, None) is self:
             return self.__name__
-        return Approximated, (self.function, self.approximation)
+        return _unpickled, (self.function, self.approximation, ClosedOverArrays(self.function).marked)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if redirect.is_inert():
             return self.function(*args, **kwargs)
-        if redirect.is_marking():
-            with jax.named_scope(scope_name(self.approximation)):
-                if isinstance(outer := redirect.active_everywhere(), Approximation):
-                    outer._deferred = True
+        if redirect.is_marking():  # Part of a function that is being rewritten: only say whose rules hold here.
+            if isinstance(outer := redirect.active_everywhere(), Approximation):
+                outer._deferred = True
+            with whole_program.rewritten_later(self.approximation):
                 return self.function(*args, **kwargs)
+        if whole_program.spu_is_tracing():
+            # Concrete arguments stay constants, because known masks make cheaper programs.
+            return self._on_spu(Arguments.of(args, kwargs, lambda leaf: isinstance(leaf, jax.core.Tracer)))
+        return self._on_plain_jax(Arguments.of(args, kwargs))
 
-        # Under a trace, concrete arguments are constants, and known masks make cheaper programs.
-        for_spu = hooks.spu_is_tracing()
-        traced = (lambda leaf: isinstance(leaf, jax.core.Tracer)) if for_spu else is_array
-        flat, arrays = with_arrays(lambda a, k: self.function(*a, **k), (args, kwargs), traced)
-        trace = trace_function(flat, arrays, [SECRET] * len(arrays))
+    def _on_spu(self, arguments: Arguments) -> Any:
+        """Results stay in float32: rounding them to half precision would lose digits and save nothing."""
+        if whole_program.is_whole_program(self):
+            guarded = stand_ins.trace_refusing_secrets(self.function, arguments)
+            graph = self._optimized(guarded.trace)
+            inputs = tuple(node for node in graph.inputs if node not in guarded.stand_ins)
+            with whole_program.finished(searched=True):
+                return guarded.trace.unflatten(emit(dataclasses.replace(graph, inputs=inputs), arguments.arrays))
+
+        trace = self._traced(arguments)
+
+        def as_written(*arrays: jax.Array) -> list[jax.Array]:
+            return [
+                cast(y, widened(y.dtype)) for y in jax.core.eval_jaxpr(trace.jaxpr.jaxpr, trace.jaxpr.consts, *arrays)
+            ]
+
+        rewritten = self._with_derivative_of(as_written, functools.partial(emit, self._optimized(trace)))
+        return trace.unflatten(rewritten(*arguments.arrays, *trace.outer_tracers))
+
+    def _on_plain_jax(self, arguments: Arguments) -> Any:
+        trace = self._traced(arguments)
+        graph = self._optimized(trace)
+
+        def as_written(*arrays: jax.Array) -> list[jax.Array]:
+            return jax.tree.leaves(arguments.call(self.function, *arrays))
+
+        def in_own_dtypes(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+            return [
+                cast(y, like.dtype) for y, like in zip(emit(graph, arrays), jax.tree.leaves(trace.result), strict=True)
+            ]
+
+        if trace.outer_tracers:  # A custom derivative cannot reach these, so the function gets only the kernels.
+            with whole_program.differentiating(self.approximation.policy):
+                return trace.unflatten(as_written(*arguments.arrays))
+        return trace.unflatten(self._with_derivative_of(as_written, in_own_dtypes)(*arguments.arrays))
+
+    def _traced(self, arguments: Arguments) -> Trace:
+        roles = [SECRET] * len(arguments.arrays)
+        return trace_function(functools.partial(arguments.call, self.function), arguments.arrays, roles)
+
+    def _optimized(self, trace: Trace) -> Graph:
         graph = pipeline.optimize(trace.graph, self.approximation)
         if self._warns:
-            self.approximation.warn_if_idle()
-        if for_spu:  # Results stay in float32: rounding them to half would lose digits and save nothing.
-            warn_of_public_weights(trace.graph)
-            return trace.unflatten(emit(graph, [*arrays, *trace.closed_over]))
+            whole_program.warn_if_idle(self.approximation, trace.jaxpr)
+        return graph
 
-        def with_kernels(*given: Any) -> Any:
-            with redirect.replacing_here(Ledger(self.approximation.policy)):
-                return flat(*given)
+    def _with_derivative_of(
+        self, as_written: Callable[..., list[jax.Array]], rewritten: Callable[[Sequence[jax.Array]], list[jax.Array]]
+    ) -> Callable[..., list[jax.Array]]:
+        """The graph has lost `stop_gradient` and custom rules, so derivatives come from the function itself."""
 
         @jax.custom_jvp
-        def rewritten(*given: Any) -> Any:
-            return jax.tree.map(lambda y, like: cast(y, like.dtype), trace.unflatten(emit(graph, given)), trace.result)
+        def function(*arrays: jax.Array) -> list[jax.Array]:
+            with whole_program.finished():
+                return rewritten(arrays)
 
-        # The graph has lost `stop_gradient` and custom rules, so derivatives come from the function itself.
-        rewritten.defjvp(functools.partial(jax.jvp, with_kernels))
-        return with_kernels(*arrays) if trace.closed_over else rewritten(*arrays)
+        @function.defjvp
+        def derivative(arrays: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> Any:
+            with whole_program.differentiating(self.approximation.policy):
+                return jax.jvp(as_written, arrays, tangents)
+
+        return function
+
+
+def _unpickled(function: Callable[..., Any], approximation: Approximation, marked: list[Any]) -> Approximated:
+    """Marks are on objects, so the copies that a pickle made need them again."""
+    for array in marked:
+        public(array)
+    return Approximated(function, approximation)
 
 
 def _under_active_policy(function: Callable[..., Any], later: bool) -> Callable[..., Any]:

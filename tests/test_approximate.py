@@ -1,7 +1,6 @@
 import concurrent.futures
 import gc
 import pickle
-import warnings
 
 import cloudpickle
 import flax.linen as nn
@@ -164,15 +163,6 @@ def test_float16_aborts_stock_spu_but_not_a_block_inside_the_function(spu):
     np.testing.assert_allclose(spu(with_block, X)[0], OURS, atol=2e-4)
 
 
-def test_closing_over_weights_is_reported(spu, random):
-    weights = random.normal(size=(33, 8)).astype(np.float32)
-    with pytest.warns(ApproximationWarning, match="every party can read it"):
-        spu(approximate()(lambda x: jax.nn.gelu(x @ weights)), X)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", ApproximationWarning)
-        spu(approximate()(lambda x, weights: jax.nn.gelu(x @ weights)), X, weights)
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -180,7 +170,7 @@ def test_closing_over_weights_is_reported(spu, random):
         (lambda: Policy(gleu="fast"), "Unknown function"),
         (lambda: Policy("puma"), "Unknown preset"),
         (lambda: approximate(jax.nn.gelu), r"approximate\(\)\(function\)"),
-        (lambda: approximate()(type("Linear", (), {"__module__": "torch.nn", "__call__": id})()), "PyTorch"),
+        (lambda: approximate()(type("Linear", (), {"__module__": "torch.nn", "__call__": id})()), "from_torch"),
     ],
 )
 def test_bad_input(call, message):

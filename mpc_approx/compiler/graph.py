@@ -20,6 +20,7 @@ from mpc_approx.circuit.primitive import Kernel, kernel_p
 from mpc_approx.compiler import clear
 from mpc_approx.kernels.rows import compact
 from mpc_approx.support import scopes
+from mpc_approx.support.arrays import is_random_key
 
 WEIGHT, SECRET, PUBLIC = "weight", "secret", "public"
 # Marks what a primitive that we do not know has touched, so that nothing evaluates it ahead of time.
@@ -145,9 +146,7 @@ class Builder:
         return self._made.setdefault(key, node)
 
     def make(self, primitive: Any, inputs: Sequence[Node], params: dict[str, Any], aval: Any, result: int = 0) -> Node:
-        sources = frozenset().union(
-            *(node.sources for node in inputs), [] if clear.knows(primitive, aval) else [_FOREIGN]
-        )
+        sources = frozenset().union(*(node.sources for node in inputs), [] if clear.knows(primitive) else [_FOREIGN])
         place: dict[str, Any] = {"scopes": self.like.scopes, "part_of": self.like.part_of} if self.like else {}
         node = Node(primitive.name, tuple(inputs), params, aval.shape, aval.dtype, sources, primitive, result, **place)
         if getattr(node.kernel, "pending", False):  # Each call site is counted, and may meet its own rule.
@@ -266,5 +265,7 @@ class Graph:
 
 def _as_constant(node: Node) -> Any:
     """The value with its repeats left to a broadcast, which keeps the program's text short."""
+    if is_random_key(node.dtype):
+        return node.value
     value = compact(node.value) if node.scalar is None else np.asarray(node.scalar, node.dtype)
     return jnp.broadcast_to(value, node.shape)

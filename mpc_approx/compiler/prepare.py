@@ -3,66 +3,119 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
-from mpc_approx.compiler.passes.choose import scope_name
+from mpc_approx.compiler import whole_program
 from mpc_approx.compiler.program import OptimizedProgram, optimize_model, trace_model
-from mpc_approx.compiler.tracing.trace import warn_of_public_weights
+from mpc_approx.compiler.tracing import pickling
+from mpc_approx.compiler.tracing.closures import Sealed
 from mpc_approx.errors import UsageError
 from mpc_approx.policy.ledger import Ledger
 from mpc_approx.policy.rules import Policy, as_policy
-from mpc_approx.support.arrays import arrays_of, is_array, shapes_of
+from mpc_approx.support.arrays import arrays_of, dtype_on_spu, is_array, shapes_of
 
-# What `run` emits is final. If an outer `approximate()` sees it, this keeps that from choosing again.
-_FINAL = Ledger(Policy("exact"))
+# How many shapes of input a `run` keeps its program for.
+MAX_PROGRAMS = 8
 
 
-class PreparedFunction:
-    """The half that runs on SPU, called as `run(shared, *inputs)`. It holds the weights' shapes, but no weight."""
+class PreparedFunction(Sealed):
+    """The half that runs on SPU, called as `run(shared, *inputs)`. Its pickle holds shapes, but no weight."""
 
     def __init__(self, function: Callable[..., Any], weights: Any, policy: Policy, public: Collection[int]) -> None:
-        self.function, self.weights, self.policy, self.public = function, shapes_of(weights), policy, tuple(public)
+        self._function, self._policy, self._public = function, policy, tuple(public)
+        self.weight_shapes = shapes_of(weights)
         self.__name__ = "prepared"
-        self._plans: dict[Any, OptimizedProgram] = {}
+        self._closes_over_weights = False
+        self._cached_program = functools.lru_cache(MAX_PROGRAMS)(self._new_program)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_plans": {}}
+    def __reduce__(self) -> tuple[Any, ...]:
+        function = pickling.dumps_without_secrets(self._function, small_too=self._closes_over_weights)
+        return _unpickled, (function, self.weight_shapes, self._policy, self._public)
 
     def program(self, *inputs: Any) -> OptimizedProgram:
-        inputs = shapes_of(inputs)
-        leaves, tree = jax.tree.flatten(inputs)
-        key = tree, *((x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) if is_array(x) else x for x in leaves)
-        if key not in self._plans:
-            model = trace_model(self.function, self.weights, inputs, self.public)
-            warn_of_public_weights(model.graph)
-            self._plans[key] = optimize_model(model, Ledger(self.policy))
-        return self._plans[key]
+        """The program for inputs of these shapes."""
+        leaves, structure = jax.tree.flatten(shapes_of(inputs))
+        return self._cached_program(structure, *map(_as_traced, leaves))
+
+    def _new_program(self, structure: Any, *leaves: Any) -> OptimizedProgram:
+        model = trace_model(self._function, self.weight_shapes, structure.unflatten(leaves), self._public)
+        self._closes_over_weights |= bool(model.closed_over)
+        return optimize_model(model, Ledger(self._policy))
 
     def __call__(self, shared: Mapping[str, Any], *inputs: Any) -> Any:
-        plan = self.program(*inputs)
-        if not isinstance(shared, Mapping) or not plan.shared.keys() <= shared.keys():
+        program = self.program(*inputs)
+
+        @jax.custom_jvp
+        def run(shared: Mapping[str, Any], arrays: Sequence[Any]) -> Any:
+            with whole_program.finished():
+                return _emit(program, shared, arrays)
+
+        def derivative(operands: Any, tangents: Any) -> Any:
+            (shared, arrays), (shared_tangents, array_tangents) = operands, tangents
+            if not all(isinstance(tangent, SymbolicZero) for tangent in shared_tangents.values()):
+                raise UsageError(
+                    "The shared arrays are computed from the weights, so their gradients are not the weights' own. "
+                    "Take the gradient inside: prepare(jax.grad(function), weights, ...)."
+                )
+            with whole_program.differentiating(self._policy):
+                function = functools.partial(_emit, program.for_derivatives, shared)
+                return _jvp(function, arrays, array_tangents)
+
+        run.defjvp(derivative, symbolic_zeros=True)
+        _require_shared(program, shared)
+        return run(dict(shared), arrays_of(inputs))
+
+    def derive(self, input_shapes: Sequence[Any], weights: Any) -> dict[str, np.ndarray]:
+        """The arrays to share, for the program that takes such inputs and for its derivative."""
+        given, expected = (list(map(_as_traced, arrays_of(shapes_of(x)))) for x in (weights, self.weight_shapes))
+        if given != expected:
             raise UsageError(
-                "These are not the prepared weights for inputs of this shape. Pass `prepared.weights`, not the "
-                "model's own; if you did, call prepare() again with inputs like these."
+                "These weights differ in shape or dtype from those given to prepare(). Prepare again with these."
             )
-        arrays = [
-            *(shared[name] for name in plan.shared),
-            *arrays_of(inputs),
-        ]
-        with jax.named_scope(scope_name(_FINAL)):
-            return plan.emit(arrays)
+        program = self.program(*input_shapes)
+        shared = dict(program.derive(weights))
+        for_derivatives = program.for_derivatives
+        shared.update(for_derivatives.derive(weights, [name for name in for_derivatives.shared if name not in shared]))
+        return shared
 
 
-def _derive(program: PreparedFunction, inputs: tuple[Any, ...], weights: Any) -> dict[str, np.ndarray]:
-    if jax.tree.leaves(shapes_of(weights)) != jax.tree.leaves(program.weights):
+def _unpickled(function: bytes, weights: Any, policy: Policy, public: Collection[int]) -> PreparedFunction:
+    return PreparedFunction(pickling.loads(function), weights, policy, public)
+
+
+def _as_traced(leaf: Any) -> Any:
+    """The shape of a leaf with the dtype that JAX gives it, which for 64 bits is narrower than its own."""
+    if is_array(leaf) and leaf.dtype.itemsize >= 8:
+        return jax.ShapeDtypeStruct(leaf.shape, dtype_on_spu(leaf.dtype))
+    return leaf
+
+
+def _require_shared(program: OptimizedProgram, shared: object) -> None:
+    if not isinstance(shared, Mapping) or not program.shared.keys() <= shared.keys():
         raise UsageError(
-            "These weights differ in shape or dtype from those given to prepare(). Prepare again with these."
+            "These are not the prepared weights for inputs of this shape. Pass `prepared.weights`, not the "
+            "model's own; if you did, call prepare() again with inputs like these."
         )
-    return dict(program.program(*inputs).derive(weights))
+
+
+def _emit(program: OptimizedProgram, shared: Mapping[str, Any], arrays: Sequence[Any]) -> Any:
+    _require_shared(program, shared)
+    return program.emit([*(shared[name] for name in program.shared), *arrays])
+
+
+def _jvp(function: Callable[[list[Any]], Any], arrays: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    """`jax.jvp` of a function of a list, in those of its arrays whose tangent is not known to be zero."""
+    moving = {place: tangent for place, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)}
+
+    def of_moving(moved: dict[int, Any]) -> Any:
+        return function([moved.get(place, x) for place, x in enumerate(arrays)])
+
+    return jax.jvp(of_moving, ({place: arrays[place] for place in moving},), (moving,))
 
 
 class Prepared:
@@ -71,6 +124,7 @@ class Prepared:
     Attributes:
       run: the function for SPU, called as `run(shared_weights, *inputs)`.
       derive: maps the original weights to `weights`, for an owner in another process.
+      program: what `run` runs for the example inputs.
       result: the shapes and dtypes that `run` returns for the example inputs.
       counts, remaining: as on `approximate()`.
     """
@@ -78,9 +132,9 @@ class Prepared:
     def __init__(self, run: PreparedFunction, weights: Any, inputs: tuple[Any, ...]) -> None:
         self.run, self.program, self._original = run, run.program(*inputs), weights
         self.plan = self.program
-        self.derive = functools.partial(_derive, run, shapes_of(inputs))
+        self.derive = functools.partial(run.derive, shapes_of(inputs))
         self.result = self.program.result
-        self.counts, self.remaining = self.plan.ledger.counts, self.plan.ledger.remaining
+        self.counts, self.remaining = self.program.ledger.counts, self.program.ledger.remaining
 
     @functools.cached_property
     def weights(self) -> dict[str, np.ndarray]:
@@ -105,13 +159,15 @@ def prepare(
         shared, run = mpc_approx.prepare(forward, params, ids)
         logits = spu_device(run)(shared, ids)
 
+    Arrays that the function closes over are shared with the weights, unless they are marked with `mpc_approx.public`.
+
     Args:
       function: a JAX function whose first argument is the weights.
-      weights: a tree of arrays, or of `jax.ShapeDtypeStruct` where the caller is not their owner.
+      weights: a tree of arrays and numbers, or of `jax.ShapeDtypeStruct` where the caller is not their owner.
       *inputs: examples, of which only shapes and dtypes are read. `run` takes other lengths too.
       policy: a `Policy` or a preset's name.
       public: the positions among `inputs` of those that all parties may know.
     """
     prepared = Prepared(PreparedFunction(function, weights, as_policy(policy), public), weights, inputs)
-    prepared.plan.ledger.warn_if_idle()
+    whole_program.warn_if_idle(prepared.program.ledger, prepared.program.model.trace.jaxpr)
     return prepared

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 from typing import Any
 
 import jax
@@ -27,12 +29,30 @@ def widened(dtype: Any) -> Any:
 
 def dtype_on_spu(dtype: Any) -> np.dtype:
     """The dtype under which an array is shared: the one that JAX traces it with, widened."""
-    return widened(jax.dtypes.canonicalize_dtype(dtype))
+    return dtype if is_random_key(dtype) else widened(jax.dtypes.canonicalize_dtype(dtype))
 
 
 def numbers_as_arrays(tree: Any) -> Any:
     """The tree with an array for each Python number, so that the number is traced and never becomes a constant."""
+    _make_trees_of_mappings(tree)
     return jax.tree.map(lambda leaf: np.asarray(leaf) if isinstance(leaf, int | float) else leaf, tree)
+
+
+def _make_trees_of_mappings(tree: Any) -> None:
+    """Teaches JAX the mappings that transformers' tokenizers and processors return, so that any device takes them."""
+    for kind in {type(leaf) for leaf in jax.tree.leaves(tree) if isinstance(leaf, collections.UserDict)}:
+        with contextlib.suppress(ValueError):  # Another thread was first.
+            jax.tree_util.register_pytree_node(kind, _flatten_mapping, _unflatten_mapping)
+
+
+def _flatten_mapping(mapping: collections.UserDict[str, Any]) -> tuple[list[Any], tuple[type, tuple[str, ...]]]:
+    keys = tuple(sorted(mapping))
+    return [mapping[key] for key in keys], (type(mapping), keys)
+
+
+def _unflatten_mapping(structure: tuple[type, tuple[str, ...]], values: Any) -> Any:
+    kind, keys = structure
+    return kind(dict(zip(keys, values, strict=True)))
 
 
 def arrays_of(tree: Any) -> list[Any]:

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 Scopes = tuple[str, ...]
 # A Linen module's whole path, which stays right where `jit`, `scan` or `remat` start a new stack.
 MODULE = "module:"
-# The policy that governs everything inside.
-POLICY = "policy:"
+# The policy that governs everything inside. It also tells our programs from others.
+POLICY = "mpc_approx.policy:"
 
 
 def module_path(scopes: Iterable[str]) -> str:

@@ -19,8 +19,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from mpc_approx import _compat
-from mpc_approx.circuit.primitive import Replacement, kernel_p
+from mpc_approx.circuit.primitive import Kernel, Replacement, kernel_p
 from mpc_approx.kernels.activation import Activation
+from mpc_approx.kernels.elementwise import Cast
 from mpc_approx.kernels.log_softmax import LogSoftmax
 from mpc_approx.kernels.normalization import Normalize
 from mpc_approx.kernels.rows import along_rows
@@ -93,8 +94,9 @@ def replacing_here(ledger: Ledger) -> contextlib.AbstractContextManager[None]:
     return _on_this_thread(ledger, next(_cache_keys))
 
 
-def marking() -> contextlib.AbstractContextManager[None]:
-    return _on_this_thread(_MARKING, _MARKING_KEY)
+def marking(*, reuse_traces: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Leaves redirected calls pending on this thread. Without `reuse_traces`, JAX's caches start empty."""
+    return _on_this_thread(_MARKING, _MARKING_KEY if reuse_traces else next(_cache_keys))
 
 
 def inert() -> contextlib.AbstractContextManager[None]:
@@ -157,6 +159,17 @@ def _call_jitted(original: Any, *operands: Array, **params: Any) -> Any:
     return [read(var) for var in closed.jaxpr.outvars]
 
 
+def _call_kernel(original: Any, *operands: Array, kernel: Kernel) -> Any:
+    if isinstance(handler := _handler(), Ledger) and is_decided(kernel):
+        handler.saw_kernels = True
+    return original(*operands, kernel=kernel)
+
+
+def is_decided(kernel: Kernel) -> bool:
+    """Whether this is a fit or a kernel that does its own work, and does not wait for a policy."""
+    return not getattr(kernel, "pending", False) and not isinstance(kernel, Cast)
+
+
 def _is_pending(eqn: Any) -> bool:
     return eqn.primitive is kernel_p and getattr(eqn.params["kernel"], "pending", False)
 
@@ -200,6 +213,7 @@ def _all_patches() -> Iterator[contextlib.AbstractContextManager[None]]:
     for name, function in STOCK.items():
         yield swapped_code(inspect.unwrap(function), special.get(name) or functools.partial(_jitted_activation, name))
     yield swapped_attribute(*_compat.JIT_CALL, _call_jitted)
+    yield swapped_attribute(kernel_p, "bind", _call_kernel)
     yield swapped_attribute(*_compat.flax_scope_namer(), _scope_name)
     for steps in _compat.flax_normalization_steps():
         yield swapped_attribute(*steps.compute_stats, _compute_stats)

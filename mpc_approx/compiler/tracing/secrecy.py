@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from mpc_approx.circuit.primitive import Kernel
+from mpc_approx.compiler.tracing.closures import Closure, Reference
 from mpc_approx.errors import UsageError
+from mpc_approx.kernels.rows import compact
+from mpc_approx.support.arrays import is_random_key
 
 T = TypeVar("T")
 
+# An array with more distinct values than this is data, and not a setting such as a mean for each colour.
+FEW_VALUES = 4
+# Beyond this size, even few values are data if they follow no pattern, as in a matrix of ternary weights.
+_MAX_IRREGULAR = 64
+_CHUNK = 1 << 16
+
 # By `id`, because arrays cannot be hashed. An entry goes when its array does.
-_marked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_public: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_secret: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_thread = threading.local()
 
 
 def public(array: T) -> T:
@@ -21,23 +38,179 @@ def public(array: T) -> T:
 
         TABLE = mpc_approx.public(np.load("positions.npy"))
 
-    The mark is on this very object, and not on copies or views of it. Set it before the function is traced.
+    The mark is on this very object, and not on copies or views of it.
 
     Args:
       array: a NumPy, JAX or PyTorch array, or a tree of them.
     """
-    leaves = jax.tree.leaves(array)
-    arrays = [leaf for leaf in leaves if isinstance(leaf, np.ndarray | jax.Array) or is_from_torch(leaf)]
+    leaves, structure = jax.tree.flatten(array)
+    originals = [getattr(_thread, "originals", {}).get(id(leaf), leaf) for leaf in leaves]
+    arrays = [leaf for leaf in originals if isinstance(leaf, np.ndarray | jax.Array) or is_from_torch(leaf)]
     if not arrays and not isinstance(array, np.generic | int | float):
         raise UsageError(f"public() marks arrays, and found none in this {type(array).__name__}.")
-    _marked.update((id(each), each) for each in arrays)
-    return array
+    _public.update((id(each), each) for each in arrays)
+    is_unchanged = all(leaf is original for leaf, original in zip(leaves, originals, strict=True))
+    return array if is_unchanged else structure.unflatten(originals)
+
+
+def secret(tree: T) -> T:
+    """Marks arrays as weights, so that they do not pass for computed tables if they were read during a trace."""
+    _secret.update((id(leaf), leaf) for leaf in jax.tree.leaves(tree) if isinstance(leaf, np.ndarray | jax.Array))
+    return tree
 
 
 def is_public(array: object) -> bool:
-    return _marked.get(id(array)) is array
+    return array is not None and _public.get(id(array)) is array
+
+
+def is_marked_secret(array: object) -> bool:
+    return array is not None and _secret.get(id(array)) is array and not is_public(array)
 
 
 def is_from_torch(value: object) -> bool:
     """Whether the value's class comes from PyTorch, which this does not import."""
     return any(str(kind.__module__).partition(".")[0] == "torch" for kind in type(value).__mro__)
+
+
+def is_concrete_array(value: object) -> bool:
+    """Whether this is an array of numbers whose values are at hand."""
+    if issubclass(type(value), np.ndarray):
+        return jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool  # type: ignore[attr-defined]
+    return issubclass(type(value), jax.Array) and not isinstance(value, jax.core.Tracer) and not value.is_deleted()  # type: ignore[attr-defined]
+
+
+def looks_secret(array: np.ndarray | jax.Array) -> bool:
+    """Whether an array holds more than a mask, a simple pattern or a few settings."""
+    values = _numbers(array)
+    distinct = _few_distinct(values)
+    if distinct is None:
+        return True
+    if _is_mask(distinct, values) or values.size <= _MAX_IRREGULAR:
+        return False
+    in_order = values.ravel()
+    return np.count_nonzero(in_order[1:] != in_order[:-1]) > values.size / 4
+
+
+def _numbers(array: np.ndarray | jax.Array) -> np.ndarray:
+    with jax.core.eval_context():
+        return np.asarray(jax.random.key_data(array) if is_random_key(array.dtype) else array)
+
+
+def _few_distinct(values: np.ndarray) -> np.ndarray | None:
+    """The distinct values, or None if they are more than a few. For weights, the first few elements settle that."""
+    values = compact(values)
+    distinct, start, count = np.empty(0, values.dtype), 0, 4 * FEW_VALUES
+    while start < values.size and len(distinct) <= FEW_VALUES:
+        distinct = np.union1d(distinct, values.flat[start : start + count])
+        start, count = start + count, _CHUNK
+    return distinct if len(distinct) <= FEW_VALUES else None
+
+
+def _is_mask(distinct: np.ndarray, values: np.ndarray) -> bool:
+    """Zeros and one other value, or all ones."""
+    others = distinct[distinct != 0]
+    return len(others) == 0 or (len(others) == 1 and (len(distinct) == 2 or (others[0] == 1 and values.ndim > 0)))
+
+
+def _could_be_a_weight(array: np.ndarray | jax.Array) -> bool:
+    """For an array that does not look secret by itself: a bias of two classes could be, and a mask or a key not."""
+    if not jnp.issubdtype(array.dtype, jnp.inexact):
+        return False
+    values = _numbers(array)
+    distinct = _few_distinct(values)
+    return distinct is None or not _is_mask(distinct, values)
+
+
+@dataclass(frozen=True, eq=False)
+class Withheld:
+    """What a pickle holds in the place of a secret array."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+@dataclass(frozen=True, eq=False)
+class ClosedOver:
+    """A secret array or number that a function closes over.
+
+    Attributes:
+      name: the way to it, which is the same in every process and says nothing of its value.
+      references: all the slots that hold it.
+    """
+
+    name: str
+    value: Any
+    references: Sequence[Reference]
+
+    @property
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        array = np.asarray(self.value) if isinstance(self.value, float) else self.value
+        return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+    def __repr__(self) -> str:
+        return f"`{self.name}` of shape {self.abstract.shape}"
+
+
+class ClosedOverArrays:
+    """The arrays that a function can reach, other than through its arguments.
+
+    Attributes:
+      secret: those that must not become constants of a program.
+      small: those with few values, which are taken for settings, but could be weights.
+      marked: those that `public` has marked.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._closure = closure = Closure(function, _is_leaf)
+        self.all = [each for each in closure.objects.values() if is_concrete_array(each) or type(each) is Withheld]
+        self.marked = [array for array in self.all if is_public(array)]
+        unmarked = [array for array in self.all if not is_public(array)]
+        plainly = {id(x): x for x in unmarked if type(x) is Withheld or is_marked_secret(x) or looks_secret(x)}
+        small = [array for array in unmarked if id(array) not in plainly and _could_be_a_weight(array)]
+
+        # What is stored together with a secret array, such as a small bias in a tree of weights, is secret too.
+        slots = [reference for array in plainly.values() for reference in closure.references_to(array)]
+        together = closure.data_in(closure.holders(slots, through=lambda reference: reference.is_data))
+        containers = dict.fromkeys(reference.holder for reference in slots if reference.slot.kind == "item")
+        numbers = [
+            reference
+            for container in containers
+            for reference in closure.references[container]
+            if reference.slot.kind == "item" and issubclass(type(reference.value), float | np.floating)
+        ]
+
+        self._taken: set[str] = set()
+        self.secret = [self._named(closure.references_to(array)) for array in plainly.values()]
+        self.secret += [self._named(closure.references_to(array)) for array in small if id(array) in together]
+        self.secret += [self._named([reference]) for reference in numbers]
+        self.small = [self._named(closure.references_to(array)) for array in small if id(array) not in together]
+
+    def _named(self, references: Sequence[Reference]) -> ClosedOver:
+        name = self._closure.name(references[0])
+        while name in self._taken:  # Two functions may each have a variable of this name.
+            name += "'"
+        self._taken.add(name)
+        return ClosedOver(name, references[0].value, references)
+
+    @contextlib.contextmanager
+    def replaced(self, arrays: Sequence[ClosedOver], stand_ins: Sequence[Any]) -> Iterator[Callable[..., Any]]:
+        """The function with a stand-in for each of these arrays. Inside it, `public` gives the array back."""
+        pairs = list(zip(arrays, stand_ins, strict=True))
+        outer = getattr(_thread, "originals", {})
+        _thread.originals = outer | {id(stand_in): array.value for array, stand_in in pairs}
+        try:
+            with self._closure.replaced([(slot, new) for array, new in pairs for slot in array.references]) as function:
+                yield function
+        finally:
+            _thread.originals = outer
+
+    def keep_new_tables_public(self) -> None:
+        """After a trace: a table that the function computed and cached in it is still public in the next one."""
+        for each in Closure(self._closure.function, _is_leaf).objects.values():
+            if id(each) not in self._closure.objects and is_concrete_array(each) and not is_marked_secret(each):
+                public(each)
+
+
+def _is_leaf(value: object) -> bool:
+    leaves = np.ndarray, np.generic, np.dtype, jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, Withheld, Kernel
+    return issubclass(type(value), leaves) or is_from_torch(value)

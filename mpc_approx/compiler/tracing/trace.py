@@ -2,85 +2,108 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
 from mpc_approx import _compat
-from mpc_approx.compiler.graph import SECRET, Graph, in_order
+from mpc_approx.compiler.graph import SECRET, Graph
 from mpc_approx.compiler.tracing import capture, redirect
-from mpc_approx.errors import ApproximationWarning, UsageError
+from mpc_approx.compiler.tracing.secrecy import is_from_torch
+from mpc_approx.errors import UsageError
 from mpc_approx.support.arrays import is_array
 
 
 @dataclass(frozen=True)
 class Trace:
-    """A function's graph. Its inputs are the arrays that were traced, then the tracers that it closed over."""
+    """A function, traced for arrays of one shape.
 
+    Attributes:
+      jaxpr: takes the arrays that were traced, and then `outer_tracers`.
+      graph: the same, ready to rewrite.
+      outer_tracers: the values of an outer trace that the function closed over.
+      result: the shapes and dtypes that the function returns, in its own structure.
+    """
+
+    jaxpr: jax.core.ClosedJaxpr
     graph: Graph
-    closed_over: list[Any]
-    result: Any  # The shapes and dtypes that the function returns, in its own structure.
+    outer_tracers: list[jax.Array]
+    result: Any
 
     def unflatten(self, outputs: Sequence[Any]) -> Any:
         return jax.tree.unflatten(jax.tree.structure(self.result), outputs)
 
+    def graph_for_derivatives(self) -> Graph:
+        """As `graph`, with the same inputs, but with `stop_gradient` and custom rules kept."""
+        return capture.with_derivative_rules(self.jaxpr, self.graph.inputs)
 
-def with_arrays(
-    function: Callable[..., Any], arguments: Any, traced: Callable[[Any], bool] = is_array
-) -> tuple[Callable[..., Any], list[Any]]:
-    """Makes `function(*arguments)` a function of the chosen leaves alone, and returns those too."""
-    leaves, tree = jax.tree.flatten(arguments)
-    places = [i for i, leaf in enumerate(leaves) if traced(leaf)]
 
-    def flat(*arrays: Any) -> Any:
-        given = dict(zip(places, arrays, strict=True))
-        return function(*tree.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)]))
+@dataclass(frozen=True)
+class Arguments:
+    """The arguments of a call, and which of their leaves are the arrays to trace."""
 
-    return flat, [leaves[i] for i in places]
+    leaves: list[Any]
+    structure: Any
+    places: list[int]
+
+    @classmethod
+    def of(cls, args: Sequence[Any], kwargs: dict[str, Any], is_traced: Callable[[Any], bool] = is_array) -> Arguments:
+        leaves, structure = jax.tree.flatten((tuple(args), kwargs))
+        return cls(leaves, structure, [place for place, leaf in enumerate(leaves) if is_traced(leaf)])
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [self.leaves[place] for place in self.places]
+
+    def call(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        """Calls the function with these arrays in the place of `self.arrays`."""
+        given = dict(zip(self.places, arrays, strict=True))
+        args, kwargs = self.structure.unflatten([given.get(place, leaf) for place, leaf in enumerate(self.leaves)])
+        return function(*args, **kwargs)
 
 
 def require_jax_function(function: Any) -> None:
-    if any(kind.__module__.startswith("torch.") for kind in type(getattr(function, "__self__", function)).__mro__):
+    if is_from_torch(getattr(function, "__self__", function)):
         raise UsageError(
-            "This is a PyTorch module, and mpc-approx rewrites JAX programs. Save it with save_pretrained(folder), "
-            "then use mpc_approx.load(folder) or the model's Flax class; or port it to Flax."
+            "This is a PyTorch module, and mpc-approx rewrites JAX programs. Convert it first: "
+            "function, weights = mpc_approx.from_torch(module, *example_inputs)."
         )
     if not callable(function):
         raise UsageError(f"Expected a function, not {type(function).__name__}.")
 
 
-def trace_function(function: Callable[..., Any], arrays: Sequence[Any], roles: Sequence[str]) -> Trace:
+def trace_function(
+    function: Callable[..., Any],
+    arrays: Sequence[Any],
+    roles: Sequence[str],
+    *,
+    names: Sequence[int | str] = (),
+    reuse_traces: bool = True,
+) -> Trace:
+    """Traces `function(*arrays)`, with all calls that a policy can choose for left pending.
+
+    Args:
+      function: takes and returns any trees of arrays.
+      arrays: of which only shapes and dtypes are read.
+      roles: for each array.
+      names: for each array, if not its position.
+      reuse_traces: whether JAX may take the trace of an inner `jit` from its cache, and leave one there.
+    """
     shapes = [
         _compat.abstract_value(x) if isinstance(x, jax.Array) else jax.ShapeDtypeStruct(x.shape, x.dtype)
         for x in arrays
     ]
-    with redirect.marking():
+    with redirect.marking(reuse_traces=reuse_traces):
         closed, result = jax.make_jaxpr(lambda *each: function(*each), return_shape=True)(*shapes)
-    pairs = list(zip(closed.jaxpr.constvars, closed.consts, strict=True))
-    known = [pair for pair in pairs if not isinstance(pair[1], jax.core.Tracer)]
-    outer = [pair for pair in pairs if isinstance(pair[1], jax.core.Tracer)]
-    jaxpr = closed.jaxpr.replace(
-        constvars=[var for var, _ in known], invars=[*closed.jaxpr.invars, *(var for var, _ in outer)], debug_info=None
-    )
-    graph = capture.from_jaxpr(
-        jax.core.ClosedJaxpr(jaxpr, [value for _, value in known]), [*roles, *[SECRET] * len(outer)]
-    )
-    return Trace(graph, [value for _, value in outer], result)
+    closed, outer_tracers = _with_outer_tracers_as_inputs(closed)
+    graph = capture.from_jaxpr(closed, [*roles, *[SECRET] * len(outer_tracers)], names=names)
+    return Trace(closed, graph, outer_tracers, result)
 
 
-def warn_of_public_weights(graph: Graph) -> None:
-    """Closing over weights is the one way to leak them without any error."""
-    for node in graph.nodes:
-        for x in node.inputs if node.op in ("dot_general", "conv_general_dilated") and node.is_secret else ():
-            literals = [each for each in in_order([x]) if each.op == "literal"] if x.is_constant else []
-            if any(each.is_float and len(np.unique(each.value)) > 64 for each in literals):
-                message = (
-                    f"The matrix of shape {x.shape} at {node.path or 'the top level'!r} is a constant of the program, "
-                    "so every party can read it. If it is secret, pass it as an argument instead of closing over it."
-                )
-                warnings.warn(message, ApproximationWarning, stacklevel=2)
-                return
+def _with_outer_tracers_as_inputs(closed: jax.core.ClosedJaxpr) -> tuple[jax.core.ClosedJaxpr, list[jax.Array]]:
+    constants = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+    tracers = {var: constants.pop(var) for var in list(constants) if isinstance(constants[var], jax.core.Tracer)}
+    jaxpr = closed.jaxpr.replace(constvars=list(constants), invars=[*closed.jaxpr.invars, *tracers], debug_info=None)
+    return jax.core.ClosedJaxpr(jaxpr, list(constants.values())), list(tracers.values())
