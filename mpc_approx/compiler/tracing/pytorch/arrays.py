@@ -1,6 +1,10 @@
-"""Arrays and dtypes, between PyTorch and NumPy."""
+"""Arrays, dtypes and containers, between PyTorch and JAX."""
 
 from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,3 +48,23 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(dtype)
     return tensor.numpy()
+
+
+def plain(tree: Any) -> Any:
+    """The same values in containers that JAX knows. The key-value caches that transformers returns are left out."""
+    if isinstance(tree, Mapping):
+        return {name: plain(value) for name, value in tree.items() if not _is_cache(value)}
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return plain({field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)})
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return type(tree)(*map(plain, tree))
+    if isinstance(tree, tuple | list):
+        values = [plain(value) for value in tree if not _is_cache(value)]
+        return values if isinstance(tree, list) else tuple(values)
+    return tree
+
+
+def _is_cache(value: Any) -> bool:
+    return any(
+        (kind.__module__, kind.__name__) == ("transformers.cache_utils", "Cache") for kind in type(value).__mro__
+    )

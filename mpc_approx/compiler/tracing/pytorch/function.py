@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,11 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from mpc_approx.compiler.tracing.pytorch import arrays, weights
+from mpc_approx.compiler.tracing.pytorch import arrays, saved, weights
 from mpc_approx.compiler.tracing.pytorch.recorder import Recorder, known, variable
 from mpc_approx.compiler.tracing.pytorch.recording import Recording, place, pruned
-from mpc_approx.compiler.tracing.pytorch.tensors import Layout, Traced
+from mpc_approx.compiler.tracing.pytorch.tensors import Layout, Memory, Traced
+from mpc_approx.compiler.tracing.secrecy import public, secret
 from mpc_approx.errors import UsageError
+from mpc_approx.support.arrays import is_array
+
+Skeleton = weights.Skeleton | saved.SavedProgram
 
 _RECORDINGS_KEPT = 32
 # Recording sets flags of PyTorch's that all threads share.
@@ -25,25 +30,35 @@ _recording_lock = threading.RLock()
 
 
 def convert(module: Any, examples: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[TorchFunction, dict[str, Any]]:
-    if not isinstance(module, torch.nn.Module):
-        raise UsageError(
-            f"from_torch takes an nn.Module, a torch.export program or its path, not {type(module).__name__}. "
-            "Put a function in the forward method of a module that holds its weights."
-        )
-    skeleton, tensors = weights.separate(module)
-    settings = {name: value for name, value in keywords.items() if not any(map(_is_array, _leaves(value)))}
-    function = TorchFunction(skeleton, len(examples), [name for name in keywords if name not in settings], settings)
-    if examples or function.keywords:
+    skeleton, tensors = _separate(module)
+    positional, template = len(examples), keywords
+    if isinstance(skeleton, saved.SavedProgram):
+        positional, template = len(skeleton.arguments[0]), {**skeleton.keywords, **keywords}
+    settings = {name: value for name, value in template.items() if not any(map(_is_array, _leaves(value)))}
+    function = TorchFunction(skeleton, positional, [name for name in template if name not in settings], settings)
+    if examples or keywords.keys() - settings.keys():
         function.recording(*examples, **keywords)
-    return function, {name: arrays.shape_of(x) if x.is_meta else arrays.to_numpy(x) for name, x in tensors.items()}
+    values = {name: arrays.shape_of(x) if x.is_meta else arrays.to_numpy(x) for name, x in tensors.items()}
+    return function, secret(values)
+
+
+def _separate(module: Any) -> tuple[Skeleton, dict[str, torch.Tensor]]:
+    if isinstance(module, str | os.PathLike):
+        module = saved.load(module)
+    if isinstance(module, torch.export.ExportedProgram):
+        return saved.separate(module)
+    if isinstance(module, torch.nn.Module):
+        return weights.separate(module)
+    raise UsageError(
+        f"from_torch takes an nn.Module, a torch.export program or its path, not {type(module).__name__}. "
+        "Put a function in the forward method of a module that holds its weights."
+    )
 
 
 class TorchFunction:
     """`function(weights, *inputs, **keywords)`. It records the module once for each shape of the inputs."""
 
-    def __init__(
-        self, skeleton: weights.Skeleton, positional: int, keywords: list[str], settings: dict[str, Any]
-    ) -> None:
+    def __init__(self, skeleton: Skeleton, positional: int, keywords: list[str], settings: dict[str, Any]) -> None:
         self.skeleton, self.positional, self.keywords, self.settings = skeleton, positional, keywords, settings
         self.__name__ = skeleton.name
         self._recorded = functools.lru_cache(_RECORDINGS_KEPT)(self._record)
@@ -58,7 +73,7 @@ class TorchFunction:
         return recording.replay(weights, [arrays.to_numpy(x) if isinstance(x, torch.Tensor) else x for x in given])
 
     def recording(self, /, *inputs: Any, **keywords: Any) -> Recording:
-        leaves, tree = jax.tree.flatten(_plain(self._arguments(inputs, keywords)))
+        leaves, tree = jax.tree.flatten(arrays.plain(self._arguments(inputs, keywords)))
         return self._recorded(tree, tuple(self._layout(x) if _is_array(x) else _Setting(type(x), x) for x in leaves))
 
     def _arguments(self, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -83,7 +98,7 @@ class TorchFunction:
 
     @functools.cached_property
     def _float_dtype(self) -> torch.dtype:
-        floats = {each.tensor.dtype for each in self.skeleton.tensors if each.tensor.is_floating_point()}
+        floats = {each.layout.dtype for each in self.skeleton.tensors if each.layout.dtype.is_floating_point}
         return torch.float64 if floats == {torch.float64} else torch.float32
 
     def _record(self, tree: Any, leaves: tuple[Any, ...]) -> Recording:
@@ -103,7 +118,7 @@ class TorchFunction:
                     f"{self.skeleton.name} fails in {place(recorder.paths[-1])} on inputs of shapes {shapes}. "
                     f"{type(error).__name__}: {error}"
                 ) from error
-            output = jax.tree.map(functools.partial(_returned, recorder), _plain(output))
+            output = jax.tree.map(functools.partial(_returned, recorder), arrays.plain(output))
         secret = {name: x.memory.value for name, x in tensors.items() if not x.is_known}
         return pruned(secret, variables, recorder.steps, output)
 
@@ -117,49 +132,27 @@ class _Setting:
 
 
 def _stand_in(held: weights.Held) -> Traced:
-    if held.is_public:
-        tensor = known(held.tensor)
-    else:
-        layout = Layout.of(held.tensor)._replace(dtype=arrays.widened(held.tensor.dtype))
-        tensor = Traced.make(layout, variable(layout))
-    tensor.memory.owner = held.name
-    return tensor
+    owner = f"The tensor {held.name!r}"
+    if held.values is not None:
+        return known(torch.from_numpy(held.values.copy()), copy=False, owner=owner)
+    value = variable(held.layout)
+    return Traced.make(held.layout, value, Memory(held.layout, value, owner))
 
 
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor | jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+    return isinstance(leaf, torch.Tensor) or is_array(leaf)
 
 
 def _leaves(tree: Any) -> list[Any]:
-    return jax.tree.leaves(_plain(tree))
-
-
-def _plain(tree: Any) -> Any:
-    """The same values in containers that JAX knows. The key-value caches that transformers returns are left out."""
-    if isinstance(tree, Mapping):
-        return {name: _plain(value) for name, value in tree.items() if not _is_cache(value)}
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        return _plain({field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)})
-    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
-        return type(tree)(*map(_plain, tree))
-    if isinstance(tree, tuple | list):
-        values = [_plain(value) for value in tree if not _is_cache(value)]
-        return values if isinstance(tree, list) else tuple(values)
-    return tree
-
-
-def _is_cache(value: Any) -> bool:
-    return any(
-        (kind.__module__, kind.__name__) == ("transformers.cache_utils", "Cache") for kind in type(value).__mro__
-    )
+    return jax.tree.leaves(arrays.plain(tree))
 
 
 def _returned(recorder: Recorder, leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor | int | float):
         raise UsageError(
-            f"The module returns a {type(leaf).__name__}. Wrap it in one that returns tensors, in tuples, lists or dicts."
+            f"The module returns a {type(leaf).__name__}. Wrap it in one that returns tensors, alone or nested."
         )
-    return recorder.operand(leaf) if isinstance(leaf, torch.Tensor) else np.asarray(leaf)
+    return recorder.operand(leaf) if isinstance(leaf, torch.Tensor) else public(np.asarray(leaf))
 
 
 def _require_weights(recording: Recording, given: Any) -> None:

@@ -13,6 +13,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,15 +22,19 @@ from mpc_approx.compiler.tracing.pytorch import arrays
 from mpc_approx.compiler.tracing.pytorch.operations import OPERATIONS
 from mpc_approx.compiler.tracing.pytorch.recording import Step, Variable, leaves_of, map_leaves, place
 from mpc_approx.compiler.tracing.pytorch.tensors import Layout, Memory, Traced
-from mpc_approx.errors import UsageError
+from mpc_approx.compiler.tracing.secrecy import is_public, looks_secret, public
+from mpc_approx.errors import UnsupportedError, UsageError
 from mpc_approx.kernels.rows import compact
+from mpc_approx.support.interception import swapped_attribute
 
 aten = torch.ops.aten
 Operation = Any  # One overload of an operator, such as `aten.add.Tensor`.
 
 # These read only their operand's shape and dtype.
-_LIKE = {"empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_empty_strided", "new_zeros", "new_ones",
-         "new_full"}  # fmt: skip
+_LIKE = {
+    "empty_like", "zeros_like", "ones_like", "full_like",
+    "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full",
+}  # fmt: skip
 # A check of a secret would reveal its outcome.
 _CHECKS = {"_assert_async", "_assert_tensor_metadata"}
 _EVAL = "If the module is in training mode, call its eval() first."
@@ -52,8 +57,8 @@ class Recorder(TorchDispatchMode):
             yield
 
     def __torch_dispatch__(self, operation: Operation, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operation in (aten.lift_fresh.default, aten.lift_fresh_copy.default):  # From `torch.tensor`.
-            return args[0] if isinstance(args[0], Traced) else known(args[0])
+        if operation in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
+            return self._lift(args[0])
         args, kwargs = map_leaves(self._adopt, (args, kwargs or {}))
         if _is_composite(operation) and _name(operation) not in OPERATIONS and not _is_plain(operation, args, kwargs):
             with self:
@@ -76,12 +81,22 @@ class Recorder(TorchDispatchMode):
             tensor.value, tensor.taken_from = self._read(tensor.memory, tensor.layout_in_memory), tensor.memory.value
         return _snapshot(tensor.value)
 
+    def _lift(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor from Python's or NumPy's data. If those may be learnt, it stays as it is, and will need a mark."""
+        if isinstance(tensor, Traced):  # In a saved program.
+            with self:
+                return tensor.clone()
+        return known(tensor) if is_harmless_literal(tensor) else tensor
+
     def _adopt(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Traced):
-            raise UsageError(
-                f"A tensor of shape {tuple(leaf.shape)}, used in {place(self.paths[-1])}, belongs to no module. If it "
-                "is secret, register it as a buffer or pass it in. If not, mark it with mpc_approx.public(tensor)."
-            )
+            if not is_public(leaf):
+                raise UsageError(
+                    f"A tensor of shape {tuple(leaf.shape)}, used in {place(self.paths[-1])}, comes from outside the "
+                    "module, so every party would see it. If it is secret, register it as a buffer or pass it in. If "
+                    "not, mark the tensor with mpc_approx.public."
+                )
+            return known(leaf, owner="A public tensor")
         if isinstance(leaf, torch.device):
             return torch.device("cpu")
         return arrays.widened(leaf) if isinstance(leaf, torch.dtype) else leaf
@@ -93,9 +108,11 @@ class Recorder(TorchDispatchMode):
         elif operation is aten.native_dropout.default:
             is_random = args[2] is not False
         if is_random:
-            raise UsageError(
-                f"PyTorch's {_family(operation)}, in {place(self.paths[-1])}, draws random numbers, as dropout does. "
-                f"{_EVAL} Otherwise draw them outside, and pass them in."
+            raise UnsupportedError(
+                str(operation),
+                self.paths[-1],
+                "draws random numbers, as dropout does",
+                f"{_EVAL} Otherwise draw them outside, and pass them in.",
             )
 
     def _compute(self, operation: Operation, args: Any, kwargs: Any) -> Any:
@@ -120,18 +137,19 @@ class Recorder(TorchDispatchMode):
         if operation in (aten.index.Tensor, aten.index_put.default):
             args = (args[0], _masks_as_indices(args[1]), *args[2:])
         if self._needs_values(operation, args):
-            raise UsageError(
-                f"In {place(self.paths[-1])}, a branch or a shape depends on the values of a secret tensor (PyTorch's "
-                f"{_family(operation)}), which would reveal them. Compute both sides and choose with torch.where, or "
-                "multiply by a mask."
+            raise UnsupportedError(
+                str(operation),
+                self.paths[-1],
+                "makes a branch or a shape depend on the values of a secret tensor, which would reveal them",
+                "Compute both sides and choose with torch.where or torch.cond, or multiply by a mask.",
             )
         if operation in (aten.mm.default, aten.addmm.default) and (unflattened := self._unflattened(args[-2])):
             return self._on_unflattened_rows(operation, unflattened, args, kwargs)
         if _name(operation) in OPERATIONS:
             layouts = self._result_layouts(operation, args, kwargs)
-            return self._note(_name(operation), args, kwargs, layouts, args[0].memory if _is_view(operation) else None)
+            return self._note(_name(operation), args, kwargs, layouts, args[0].memory if operation.is_view else None)
         if operation in (aten.as_strided.default, aten.diagonal.default, aten.unfold.default):
-            layout = self._result_layouts(operation, args, kwargs).layout
+            layout = self._result_layouts(operation, args, kwargs)
             return Traced.make(layout, self._read(args[0].memory, layout), args[0].memory)
         return self._decompose(operation, args, kwargs)
 
@@ -148,9 +166,11 @@ class Recorder(TorchDispatchMode):
             with self:
                 result = _decompositions()[operation](*args, **kwargs)
         if result is NotImplemented:
-            raise UsageError(
-                f"mpc-approx lacks PyTorch's operation {operation}, which {place(self.paths[-1])} uses. Write that "
-                "step with other operations, or do it in the clear, before or after the module."
+            raise UnsupportedError(
+                str(operation),
+                self.paths[-1],
+                "is one of PyTorch's that we lack",
+                "Write that step with other operations, or do it in the clear, before or after the module.",
             )
         return result
 
@@ -160,12 +180,12 @@ class Recorder(TorchDispatchMode):
         key = operation, map_leaves(describe, args), *map_leaves(describe, kwargs).items()
         if key not in self._layouts:
             args, kwargs = map_leaves(_on_meta, (args, kwargs))
-            self._layouts[key] = map_leaves(lambda y: _Result(Layout.of(y)), operation(*args, **kwargs))
+            self._layouts[key] = map_leaves(Layout.of, operation(*args, **kwargs))
         return self._layouts[key]
 
     def _note(self, name: str, args: Any, kwargs: Any, results: Any, memory: Memory | None = None) -> Any:
         args, kwargs = map_leaves(self.operand, (args, kwargs))
-        tensors = map_leaves(lambda y: Traced.make(y.layout, variable(y.layout), memory), results)
+        tensors = map_leaves(lambda y: Traced.make(y, variable(y), memory), results)
         self._add(Step(name, args, kwargs, map_leaves(lambda y: y.value, tensors), self.paths[-1]))
         return tensors
 
@@ -184,7 +204,7 @@ class Recorder(TorchDispatchMode):
     def _on_unflattened_rows(self, operation: Operation, rows: Variable, args: Any, kwargs: Any) -> Traced:
         """PyTorch flattens a batch round a dense layer. The compiler folds and prunes only where it is left whole."""
         flat = self._result_layouts(operation, args, kwargs)
-        product = Variable((*rows.shape[:-1], flat.layout.shape[-1]), rows.dtype)
+        product = Variable((*rows.shape[:-1], flat.shape[-1]), rows.dtype)
         operands = map_leaves(self.operand, (*args[:-2], rows, args[-1]))
         if len(args) == 3 and math.prod(args[0].shape[:-1]) != 1:  # An addend with rows of its own.
             return self._note(_name(operation), args, kwargs, flat)
@@ -201,7 +221,8 @@ class Recorder(TorchDispatchMode):
         is_view = torch.Tag.inplace_view in operation.tags
         operands = leaves_of((args, kwargs), Traced)
         if len(written) == 1 and isinstance(target, Traced):
-            self._require_writable(target.memory)
+            if not is_view:
+                self._require_writable(target.memory)
             if all(x.is_known for x in operands) and not is_view and written[0] not in kwargs:
                 return self._compute(operation, args, kwargs)
             pure = family if written[0] in kwargs else family.replace("__i", "__") if "__" in family else family[:-1]
@@ -221,7 +242,7 @@ class Recorder(TorchDispatchMode):
     def _require_writable(self, memory: Memory) -> None:
         if memory.owner:
             raise UsageError(
-                f"{memory.owner!r} is changed by {place(self.paths[-1])}, and a JAX function keeps no state. {_EVAL} "
+                f"{memory.owner} is changed by {place(self.paths[-1])}, and a JAX function keeps no state. {_EVAL} "
                 "Otherwise pass the state in, and return its new value."
             )
 
@@ -248,28 +269,27 @@ class Recorder(TorchDispatchMode):
         return self._add(Step("read_view", (memory.value, positions), {}, variable(layout), self.paths[-1]))
 
 
-class _Result:
-    """Holds a layout, which would otherwise be taken for a tuple of results."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-
-
 def variable(layout: Layout) -> Variable:
     return Variable(layout.shape, arrays.numpy_dtype(layout.dtype))
 
 
-def known(tensor: torch.Tensor, *, copy: bool = True) -> Traced:
+def is_harmless_literal(tensor: torch.Tensor) -> bool:
+    """Whether it holds too few values to be a weight, or is a list of indices or sizes that is not NumPy's memory."""
+    is_index_list = tensor.dtype == torch.int64 and tensor.untyped_storage().resizable()
+    return is_index_list or not looks_secret(arrays.to_numpy(tensor))
+
+
+def known(tensor: torch.Tensor, *, copy: bool = True, owner: str = "") -> Traced:
     """A public tensor. The module may write to it, so by default it gets memory of its own."""
     tensor = tensor.detach().to("cpu", arrays.widened(tensor.dtype), copy=copy)
-    return Traced.make(Layout.of(tensor), tensor)
+    return Traced.make(Layout.of(tensor), tensor, Memory(Layout.of(tensor), tensor, owner))
 
 
 def _snapshot(value: Variable | torch.Tensor) -> Variable | np.ndarray:
     """Later writes to a public tensor must not change the steps that have read it."""
     if isinstance(value, Variable):
         return value
-    return np.broadcast_to(np.array(compact(arrays.to_numpy(value))), value.shape)
+    return public(np.broadcast_to(np.array(compact(arrays.to_numpy(value))), value.shape))
 
 
 def _on_meta(leaf: Any) -> Any:
@@ -307,10 +327,6 @@ def _is_composite(operation: Operation) -> bool:
     return operation.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
 
 
-def _is_view(operation: Operation) -> bool:
-    return operation.is_view
-
-
 def _is_plain(operation: Operation, args: Any, kwargs: Any) -> bool:
     """Whether it can simply be run: on public values alone, with no writes and no random numbers."""
     if operation._schema.is_mutable or torch.Tag.nondeterministic_seeded in operation.tags:
@@ -324,15 +340,24 @@ def _decompositions() -> Any:
     return torch.export.default_decompositions()
 
 
+def both_branches(predicate: Any, if_true: Any, if_false: Any, operands: Sequence[Any] = ()) -> Any:
+    """`torch.cond`. On a secret predicate both branches run, so that nobody learns which was taken."""
+    if not isinstance(predicate, Traced) or predicate.is_known:
+        return (if_true if predicate else if_false)(*operands)
+    choose = functools.partial(torch.where, predicate.reshape(()).bool())
+    return jax.tree.map(choose, if_true(*operands), if_false(*operands))
+
+
 @contextlib.contextmanager
 def _as_if_exporting() -> Iterator[None]:
-    """Libraries such as transformers look at their inputs' values to take short cuts, unless these flags are set."""
-    flags = {name: getattr(torch.compiler, name, False) for name in ("_is_compiling_flag", "_is_exporting_flag")}
-    fused_attention = torch.backends.mha.get_fastpath_enabled()
-    vars(torch.compiler).update(dict.fromkeys(flags, True))
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
+    """Turns off short cuts that look at values, such as those of transformers, and fused kernels for the CPU."""
+    with contextlib.ExitStack() as undo:
+        for flag in "_is_compiling_flag", "_is_exporting_flag":
+            undo.callback(setattr, torch.compiler, flag, getattr(torch.compiler, flag, False))
+            setattr(torch.compiler, flag, True)
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        undo.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        torch.backends.mkldnn.enabled = False
+        undo.enter_context(swapped_attribute(torch, "cond", lambda _, *args: both_branches(*args)))
         yield
-    finally:
-        vars(torch.compiler).update(flags)
-        torch.backends.mha.set_fastpath_enabled(fused_attention)

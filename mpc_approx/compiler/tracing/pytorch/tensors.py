@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +11,8 @@ import torch
 from mpc_approx.compiler.tracing.pytorch.recording import Variable
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True)
+class Layout:
     """Where a tensor's elements lie in its memory."""
 
     shape: tuple[int, ...]
@@ -43,7 +44,7 @@ class Memory:
 
     layout: Layout
     value: Variable | torch.Tensor
-    # The name of the module's tensor that it belongs to, if any.
+    # What messages call it, if it outlives a call and so must not be written to.
     owner: str = ""
 
     def positions(self, view: Layout) -> np.ndarray:
@@ -84,8 +85,10 @@ class Traced(torch.Tensor):
 
     def become(self, other: Traced) -> None:
         """Takes another tensor's shape and value, as `squeeze_` and the like do."""
-        self.data = other
+        torch.Tensor.data.__set__(self, other)
         vars(self).update(vars(other))
+
+    data = property(torch.Tensor.detach, become)
 
     def tolist(self) -> Any:
         return [row.tolist() for row in self] if self.ndim else self.item()

@@ -21,10 +21,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from mpc_approx.compiler.tracing.pytorch import arrays
+from mpc_approx.compiler.tracing.pytorch.tensors import Layout
+from mpc_approx.compiler.tracing.secrecy import is_concrete_array, is_public, looks_secret, public
 from mpc_approx.errors import UsageError
 
 # These are not copied. Local classes and lambdas could not be.
@@ -40,21 +44,23 @@ _BY_REFERENCE = (
 
 @dataclass(frozen=True)
 class Held:
-    """A tensor of a module. That of a weight is on the meta device."""
+    """A tensor of a module. Only a public one has its values here."""
 
     name: str
-    tensor: torch.Tensor
+    layout: Layout
+    values: np.ndarray | None = None
 
-    @property
-    def is_public(self) -> bool:
-        return not self.tensor.is_meta
+    @staticmethod
+    def in_public(name: str, tensor: torch.Tensor) -> Held:
+        copied = tensor.detach().to(arrays.widened(tensor.dtype), copy=True)
+        return Held(name, Layout.of(copied), public(arrays.to_numpy(copied)))
 
 
 @dataclass(frozen=True)
 class Skeleton:
     """A module without its weights.
 
-    It is kept as a pickle, because pickling visits all that the module holds, however deeply, and so finds every tensor.
+    It is kept as a pickle, because pickling visits all that the module holds, however deeply, and so misses no tensor.
     """
 
     name: str
@@ -87,6 +93,8 @@ def separate(module: nn.Module) -> tuple[Skeleton, dict[str, torch.Tensor]]:
     """The module's skeleton, and its weights by name. A tied weight goes by its first name."""
     if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
         raise UsageError("TorchScript cannot be converted. Pass the original nn.Module, or a torch.export program.")
+    if isinstance(module, torch.fx.GraphModule):
+        raise UsageError("This is an FX graph. Pass the original nn.Module, or the torch.export program itself.")
     saved = module.state_dict(keep_vars=True)
     names: dict[int, str] = {}
     for name, tensor in [*saved.items(), *module.named_parameters(), *_attributes(module)]:
@@ -102,7 +110,7 @@ def separate(module: nn.Module) -> tuple[Skeleton, dict[str, torch.Tensor]]:
         if id(tensor) in names and id(tensor) not in learnt:
             computed = _from_configuration(module, name, rebuild)
             if computed is not None and _is_same(tensor, computed):
-                return Held(name, computed)
+                return Held.in_public(name, computed)
         return held(name, tensor, weights)
 
     pickler = _Pickler(hold)
@@ -115,8 +123,12 @@ def separate(module: nn.Module) -> tuple[Skeleton, dict[str, torch.Tensor]]:
 
 def held(name: str, tensor: torch.Tensor, weights: dict[str, torch.Tensor]) -> Held:
     """Keeps a tensor that is marked as public, and moves any other to `weights`."""
+    if is_public(tensor):
+        if tensor.is_meta:
+            raise UsageError(f"{name!r} is marked as public, so every party needs its values, but it is on meta.")
+        return Held.in_public(name, tensor)
     weights[name] = tensor
-    return Held(name, torch.empty_like(tensor, device="meta"))
+    return Held(name, Layout.of(torch.empty(tensor.shape, dtype=arrays.widened(tensor.dtype), device="meta")))
 
 
 @contextlib.contextmanager
@@ -179,6 +191,11 @@ class _Pickler(pickle.Pickler):
         self._seen: list[Any] = []  # Keeps each id in use.
 
     def persistent_id(self, value: Any) -> int | None:
+        if is_concrete_array(value) and not is_public(value) and looks_secret(value):
+            raise UsageError(
+                f"The module holds a NumPy or JAX array of shape {value.shape}, which every party would see. Register it as "
+                "a buffer, which keeps it secret, or mark it with mpc_approx.public."
+            )
         if not isinstance(value, (torch.Tensor, *_BY_REFERENCE)):
             return None
         if id(value) not in self._numbers:

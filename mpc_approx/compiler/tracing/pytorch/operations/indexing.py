@@ -155,3 +155,37 @@ def scatter_reduce(
 @operation("one_hot")
 def one_hot(out: Out, ids: Tensor, classes: int) -> Tensor:
     return jax.nn.one_hot(ids, classes, dtype=out.dtype)
+
+
+@operation("embedding_bag.padding_idx")
+def embedding_bag(
+    outs: list[Out],
+    table: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    _scale_gradients: bool,
+    mode: int,
+    _sparse: bool,
+    factors: Tensor | None,
+    has_last_offset: bool,
+    padding_id: int | None,
+) -> list[Tensor]:
+    rows = embedding(outs[0], table, ids)
+    rows = rows if factors is None else rows * factors[:, None]
+    edges = offsets if has_last_offset else jnp.append(offsets, len(ids))
+    has_begun = edges[:, None] <= np.arange(len(ids))
+    is_member = has_begun[:-1] & ~has_begun[1:]
+    is_member = is_member if padding_id is None else is_member & (ids != padding_id % len(table))
+    how = ("sum", "mean", "max")[mode]
+    if how == "max":
+        bags = jnp.where(is_member[..., None], rows, rows.min(0)).max(1) * is_member.any(1, keepdims=True)
+    else:
+        bags = is_member.astype(rows.dtype) @ rows
+    bags = bags / jnp.maximum(is_member.sum(1, keepdims=True), 1) if how == "mean" else bags
+    return [bags, *(np.zeros(out.shape) for out in outs[1:])]  # Only gradients read the others.
+
+
+@operation("bucketize.Tensor")
+def bucketize(_: Out, x: Tensor, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
+    column = jnp.expand_dims(x, -1)
+    return jnp.sum(boundaries <= column if right else boundaries < column, -1)

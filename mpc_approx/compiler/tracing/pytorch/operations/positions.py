@@ -1,4 +1,4 @@
-"""Reads and writes at public positions. Slices are free on SPU and open to the compiler's rewrites, so they come first."""
+"""Reads and writes at public positions. Slices come first: they are free on SPU, and rewrites see through them."""
 
 from __future__ import annotations
 

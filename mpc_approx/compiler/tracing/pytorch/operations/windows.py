@@ -180,25 +180,26 @@ _register_pools(3)
 
 
 def _interpolate(name: str, out: Out, x: Tensor, _size: Sizes, *settings: Any) -> Tensor:
-    """Each mode is linear and treats the axes one by one. So PyTorch itself gives the matrices, from an identity."""
     count = x.ndim - 2
     corners = [] if "nearest" in name else [settings[0]]
     scales = [*settings[len(corners) :], *[None] * count][:count]
-    for i, axis in enumerate(range(2, x.ndim)):
-        size, length = x.shape[axis], out.shape[axis]
-        # The other axes get two entries, because PyTorch's antialiasing mishandles an axis of one.
-        identity = torch.eye(size, dtype=torch.float32).reshape(size, 1, *(size if j == i else 1 for j in range(count)))
-        identity = identity.expand(size, 1, *(size if j == i else 2 for j in range(count)))
-        sizes = [length if j == i else 2 for j in range(count)]
-        resized = getattr(torch.ops.aten, name).default(
-            identity, sizes, *corners, *(scales[j] if j == i else None for j in range(count))
-        )
-        matrix = resized[(slice(None), 0, *(slice(None) if j == i else 0 for j in range(count)))].numpy()
+    for axis, scale in enumerate(scales, start=2):
+        matrix = _interpolation_matrix(name, count, x.shape[axis], out.shape[axis], corners, scale)
         if np.all((matrix == 0) | (matrix == 1)):
             x = positions.take(x, matrix.argmax(0), axis)
         else:
             x = jnp.moveaxis(jnp.tensordot(x, matrix, (axis, 0)), -1, axis)
     return x
+
+
+def _interpolation_matrix(
+    name: str, count: int, size: int, length: int, corners: list[bool], scale: float | None
+) -> np.ndarray:
+    """Every mode is linear and treats all axes alike. So PyTorch itself gives the matrix, by resizing an identity."""
+    others = count - 1
+    identity = torch.eye(size, dtype=torch.float32, device="cpu").reshape(size, 1, *[1] * others, size)
+    resize = getattr(torch.ops.aten, name).default
+    return resize(identity, [*[1] * others, length], *corners, *[None] * others, scale).reshape(size, length).numpy()
 
 
 for _name in (
