@@ -128,11 +128,13 @@ CASES = {
     "conversions": lambda x, n, byte: (n.float(), n.int(), x.double(), byte / 255, x.to("cpu"), x.detach(), x[...]),
     "fills": lambda x, row, one: (x.clone().fill_(2), x.clone().fill_(one), x.clone().copy_(row), x.new_ones(2),
                                   torch.zeros_like(x), torch.full_like(x, 3), torch.native_dropout(x, 0.5, False)[0]),
-    "reshapes": lambda cube: (cube.view(6, 4), cube.mT.reshape(-1), cube.flatten(1), cube[None].squeeze(), cube[:1].squeeze(0),
-                              cube[:1, :1].squeeze((0, 1)), aten._reshape_alias(cube, [24], [1]), aten.alias(cube)),
+    "reshapes": lambda cube: (
+        cube.view(6, 4), cube.mT.reshape(-1), cube.flatten(1), cube[None].squeeze(), cube[:1].squeeze(0),
+        cube[:1, :1].squeeze((0, 1)), aten._reshape_alias(cube, [24], [1]), aten.alias(cube)),
     "axes": lambda cube, x, row, one: (cube.permute(2, 0, -2), cube.mT, x.t(), row.t(), one.t(), row.expand(2, -1)),
     "slices": lambda cube: (cube[1], cube[:, -1], cube[..., 1::2], cube[:, -2:9], cube[:, 2:1], cube.narrow(2, 1, 2)),
-    "pieces": lambda cube: (cube.split(3, -1), cube.split([1, 2], 1), cube.chunk(2), cube.unbind(1), cube.unsafe_split(1)),
+    "pieces": lambda cube: (
+        cube.split(3, -1), cube.split([1, 2], 1), cube.chunk(2), cube.unbind(1), cube.unsafe_split(1)),
     "joins": lambda x, n: (torch.cat([x, n], -1), torch.cat([torch.tensor([]), x]), torch.stack([x, n], -1)),
     "copies": lambda x: (x.repeat(2, 1, 2), x.repeat_interleave(2, 1), x.repeat_interleave(torch.tensor([1, 0, 2]), 0)),
     "orders": lambda x: (x.flip(0, -1), x.roll(1), x.roll((1, -1), (0, 1)), x.tril(), x.triu(1), x.rot90()),
@@ -146,15 +148,19 @@ CASES = {
     "writes through views": write_through_views,
     "writes into a constant": write_into_a_constant,
     "reshapes in place": reshape_in_place,
-    "arithmetic in place": lambda x, n, flag: (x.clone().add_(n).relu_().clamp_(max=3), flag.clone().__ior__(x > 0),
-                                               F.silu(x * 1, inplace=True), n.int().mul_(n), x.clone().masked_fill_(flag, 0)),
+    "arithmetic in place": lambda x, n, flag: (
+        x.clone().add_(n).relu_().clamp_(max=3), flag.clone().__ior__(x > 0), F.silu(x * 1, inplace=True),
+        n.int().mul_(n), x.clone().masked_fill_(flag, 0)),
     "embedding": lambda x, ids: (F.embedding(ids[None], x), F.embedding(torch.tensor([[1, 2], [0, 0]]), x),
                                  F.embedding(ids, torch.eye(3)), F.one_hot(ids, 4)),
     "bags": lambda x, ids: (bags(x, ids, mode="sum", per_sample_weights=x.view(-1)[:6]), bags(x, ids, padding_idx=1),
                             bags(x, ids, mode="max"), bags(x, ids, mode="sum", include_last_offset=False)),
-    "secret indices": lambda cube, ids, picks: (cube[:, ids], cube[:, ids - 3], cube[:, ids[:2], picks], cube[1, ids[0]],
-                                                cube[torch.arange(2), :, picks], cube.index_select(1, ids),
-                                                aten._unsafe_index(cube, [None, ids])),
+    "secret indices": lambda cube, ids, picks: (
+        cube[:, ids], cube[:, ids - 3], cube[:, ids[:2], picks], cube[1, ids[0]], cube[torch.arange(2), :, picks],
+        cube.index_select(1, ids), aten._unsafe_index(cube, [None, ids])),
+    "secret scalar indices": lambda cube, picks, one: (
+        cube[None, ..., picks[0, 0]], cube[picks[1, 0], :, picks[1, 1]], written(cube, (0, picks[1, 1]), one),
+        written(cube, (picks[1, 0], slice(1, None), picks[0, 0]), cube[0, :2, 0])),
     "public indices": lambda cube: (cube[:, [2, -3]], cube[[0, 1], :, [3, 0]], cube[torch.eye(2, 3).bool()],
                                     cube.view(-1)[torch.arange(70) * 7 % 24], cube[:, torch.arange(0)]),
     "gather": lambda x, picks: (x.gather(1, picks), x.gather(0, torch.tensor([[2, 0]])), x.take(picks)),
@@ -162,20 +168,23 @@ CASES = {
                                            written(x, ([0, 2], [1, 1]), y[0, :2]), x.index_put((ids,), y, True),
                                            x.index_add(0, torch.tensor([1, 1, 0]), y), x.index_fill(1, picks[1], 4),
                                            x.index_copy(1, picks[0], y[:, :2])),
-    "writes under masks": lambda x, y, row, flag: (written(x, flag, 5.0), written(x, flag[:, 0], row), x.masked_scatter(flag, y),
-                                                   written(x, torch.eye(3, 4).bool(), y[:, 0])),
+    "writes under masks": lambda x, y, row, flag: (
+        written(x, flag, 5.0), written(x, flag[:, 0], row), x.masked_scatter(flag, y),
+        written(x, torch.eye(3, 4).bool(), y[:, 0])),
     "scatter": lambda x, y, picks: (x.scatter(1, picks, y), x.scatter(1, picks, 7), x.scatter_add(1, picks // 2, y),
                                     x.scatter(0, torch.tensor([[2, 0]]), y)),
     "scatter_reduce": lambda x, y, picks: [
         x.scatter_reduce(1, picks // 2, y, how, include_self=own)
         for how in ("sum", "prod", "mean", "amax", "amin") for own in (True, False)],
     "buckets": lambda n, m: [torch.bucketize(n, torch.tensor([-3, 2, 7]), right=right) for right in (True, False)],
-    "totals": lambda cube, flag, one: (cube.sum(), cube.sum((0, -1), True), flag.sum(1), cube.mean(), cube.mean(-1), one.sum(0),
-                                       cube[0, 0].prod(), cube.prod(0), cube.logsumexp(1), flag.sum(dtype=torch.float32)),
+    "totals": lambda cube, flag, one: (
+        cube.sum(), cube.sum((0, -1), True), flag.sum(1), cube.mean(), cube.mean(-1), one.sum(0), cube[0, 0].prod(),
+        cube.prod(0), cube.logsumexp(1), flag.sum(dtype=torch.float32)),
     "truths": lambda flag, n: (flag.any(), flag.any(1), n.any((0, 1)), flag.all(), n.all(0, True), n.all(())),
     "extremes": lambda cube: (cube.max(), cube.min(), cube.amax((0, 2)), cube.amin(1, True), tuple(cube.max(1)),
                               tuple(cube.min(-1, True)), cube.argmax(), cube.argmax(1, True), cube.argmin(-1)),
-    "statistics": lambda cube: (cube.var(), cube.var(1, False), cube.std((0, 2), keepdim=True), torch.var_mean(cube, -1)),
+    "statistics": lambda cube: (
+        cube.var(), cube.var(1, False), cube.std((0, 2), keepdim=True), torch.var_mean(cube, -1)),
     "norms": lambda x, y: (x.norm(), [x.norm(p, 1) for p in (0, 1, 3, math.inf, -math.inf)], F.normalize(x),
                            F.cosine_similarity(x, y), torch.cdist(x, y), torch.cdist(x, y, 1)),
     "running totals": lambda x, flag, n: (x.cumsum(0), flag.cumsum(-1), x.cumprod(1), n.diff()),
@@ -183,13 +192,16 @@ CASES = {
     "rankings": lambda x, n: [tuple(each) for each in (x.topk(2), x.topk(2, 0, False), x.sort(), x.sort(0, True),
                                                        n.sort(stable=True), n.sort(descending=True, stable=True))],
     "losses": lambda x, y, ids: (F.cross_entropy(x, ids), F.mse_loss(x, y), F.smooth_l1_loss(x, y)),
-    "matrix products": lambda x, y, row, cube: (cube @ x.T, row @ row, x.mm(y.T), cube.bmm(cube.mT), x.mv(row), row.dot(row),
-                                                torch.einsum("abc,bc->ab", cube, x), cube.view(6, 4).mm(x.T)),
-    "dense layers": lambda x, row, cube: (F.linear(cube, x), F.linear(cube, x, row[:3]), F.linear(x, row),
-                                          row[:3].addmm(cube.view(6, 4), x.T, beta=2, alpha=0.5),
-                                          cube.view(6, 4)[:, :3].addmm(cube.view(6, 4), x.T), row[:3].baddbmm(cube, cube.mT)),
-    "layer norms": lambda cube, row: (F.layer_norm(cube, [4], row, row), F.layer_norm(cube, [3, 4]), F.rms_norm(cube, [4]),
-                                      F.rms_norm(cube, [4], row, 0.1), torch.native_layer_norm(cube, [4], None, row, 0.1)),
+    "matrix products": lambda x, y, row, cube: (
+        cube @ x.T, row @ row, x.mm(y.T), cube.bmm(cube.mT), x.mv(row), row.dot(row),
+        torch.einsum("abc,bc->ab", cube, x), cube.view(6, 4).mm(x.T)),
+    "dense layers": lambda x, row, cube: (
+        F.linear(cube, x), F.linear(cube, x, row[:3]), F.linear(x, row),
+        row[:3].addmm(cube.view(6, 4), x.T, beta=2, alpha=0.5), cube.view(6, 4)[:, :3].addmm(cube.view(6, 4), x.T),
+        row[:3].baddbmm(cube, cube.mT)),
+    "layer norms": lambda cube, row: (
+        F.layer_norm(cube, [4], row, row), F.layer_norm(cube, [3, 4]), F.rms_norm(cube, [4]),
+        F.rms_norm(cube, [4], row, 0.1), torch.native_layer_norm(cube, [4], None, row, 0.1)),
     "channel norms": lambda image, row, positive: (
         F.group_norm(image, 2, row, row), F.instance_norm(image, weight=row), F.local_response_norm(image, 2),
         F.batch_norm(image, row, positive[0], row, row), F.batch_norm(image, None, None, training=True),
@@ -198,7 +210,8 @@ CASES = {
     "attention": lambda heads, keys: (attention(heads, keys), attention(heads, keys, is_causal=True, scale=0.3),
                                       attention(heads, keys[:, :2], enable_gqa=True)),
     "masked attention": lambda heads, keys, flag, x: (
-        attention(heads, keys, flag), attention(heads, keys, x), attention(heads, keys, x.masked_fill(~flag, -math.inf)),
+        attention(heads, keys, flag), attention(heads, keys, x),
+        attention(heads, keys, x.masked_fill(~flag, -math.inf)),
         attention(heads, keys, torch.ones(3, 4).bool().tril(-1))),
     "convolutions": lambda line, image, volume, kernel, row: (
         F.conv1d(line, kernel.view(4, 4, 3), row, 2, 1), F.conv2d(image, kernel, row, (1, 2), (2, 0), (2, 1), 2),
@@ -209,8 +222,8 @@ CASES = {
         F.conv_transpose2d(image, kernel, row, (2, 3), (1, 0), (1, 2), 2, (1, 2))),
     "max pooling": lambda line, image, volume: (
         F.max_pool1d(line, 2), F.max_pool2d(image, 3, 2, 1, return_indices=True), F.max_pool3d(volume, 2),
-        F.max_pool2d(image, 2, 2, 1, 2, True), F.adaptive_max_pool2d(image, (2, 4), True), F.adaptive_max_pool3d(volume, 2),
-        F.max_pool2d(image.round(), 2, return_indices=True)),
+        F.max_pool2d(image, 2, 2, 1, 2, True), F.adaptive_max_pool2d(image, (2, 4), True),
+        F.adaptive_max_pool3d(volume, 2), F.max_pool2d(image.round(), 2, return_indices=True)),
     "mean pooling": lambda line, image, volume: (
         F.avg_pool1d(line, 2), F.avg_pool2d(image, 3, 2, 1, True), F.avg_pool2d(image, 3, 2, 1, True, False),
         F.avg_pool2d(image, 2, divisor_override=3), F.avg_pool3d(volume, 2), F.adaptive_avg_pool2d(image, (2, 4)),

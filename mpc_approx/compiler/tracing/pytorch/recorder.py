@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mpc_approx.compiler.graph import hashable
 from mpc_approx.compiler.tracing.pytorch import arrays
 from mpc_approx.compiler.tracing.pytorch.operations import OPERATIONS
 from mpc_approx.compiler.tracing.pytorch.recording import Step, Variable, leaves_of, map_leaves, place
@@ -176,8 +177,8 @@ class Recorder(TorchDispatchMode):
 
     def _result_layouts(self, operation: Operation, args: Any, kwargs: Any) -> Any:
         """Asks PyTorch's meta device, once for all layers that are alike."""
-        describe = lambda x: x.layout_in_memory if isinstance(x, Traced) else (type(x), x)  # noqa: E731
-        key = operation, map_leaves(describe, args), *map_leaves(describe, kwargs).items()
+        described = map_leaves(lambda x: x.layout_in_memory if isinstance(x, Traced) else (type(x), x), (args, kwargs))
+        key = operation, hashable(described)
         if key not in self._layouts:
             args, kwargs = map_leaves(_on_meta, (args, kwargs))
             self._layouts[key] = map_leaves(Layout.of, operation(*args, **kwargs))
@@ -232,7 +233,7 @@ class Recorder(TorchDispatchMode):
                         *args, **{name: x for name, x in kwargs.items() if name not in written}
                     )
                     result = result.to(target.dtype)
-                if is_view or not target.numel():
+                if is_view or (written[0] in kwargs and not target.numel()):  # An empty `out` takes any shape.
                     target.become(result)
                 else:
                     self._write(target, result)
@@ -250,6 +251,8 @@ class Recorder(TorchDispatchMode):
         memory, layout = target.memory, target.layout_in_memory
         if value.shape != target.shape:
             raise RuntimeError(f"A result of shape {tuple(value.shape)} cannot be written to one of {layout.shape}.")
+        if not target.numel():
+            return
         if target.is_known and value.is_known:
             target.value.copy_(value.value)
             return

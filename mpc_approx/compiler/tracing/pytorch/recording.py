@@ -83,8 +83,10 @@ def pruned(
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Maps over an operation's arguments or results. Sequences come back as tuples, which can be hashed."""
-    if isinstance(tree, list | tuple):
+    """Maps over an operation's arguments or results."""
+    if isinstance(tree, list):
+        return [map_leaves(function, each) for each in tree]
+    if isinstance(tree, tuple):
         return tuple(map_leaves(function, each) for each in tree)
     if isinstance(tree, dict):
         return {name: map_leaves(function, each) for name, each in tree.items()}

@@ -90,6 +90,21 @@ class Traced(torch.Tensor):
 
     data = property(torch.Tensor.detach, become)
 
+    def __getitem__(self, key: Any) -> torch.Tensor:
+        """PyTorch would read the value of an index that has no axes. A secret one is looked up instead."""
+        if (split := _split_secret_scalar(key, self.ndim)) is None:
+            return super().__getitem__(key)
+        indices, rest = split
+        return torch.ops.aten.index(self, indices)[rest]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if (split := _split_secret_scalar(key, self.ndim)) is None:
+            return super().__setitem__(key, value)
+        indices, rest = split
+        part = torch.ops.aten.index(self, indices)
+        part[rest] = value
+        torch.ops.aten.index_put_(self, indices, part)
+
     def tolist(self) -> Any:
         return [row.tolist() for row in self] if self.ndim else self.item()
 
@@ -104,4 +119,25 @@ class Traced(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation is torch.ops.aten._has_compatible_shallow_copy_type.default:  # `become` asks this.
+            return True
         raise RuntimeError("A tensor from a module that is being recorded was used on another thread, or afterwards.")
+
+
+def _split_secret_scalar(key: Any, rank: int) -> tuple[list[Traced | None], tuple[Any, ...]] | None:
+    """A subscript's first secret integer, as indices for `aten.index`, and the subscript without it."""
+    entries = key if isinstance(key, tuple) else (key,)
+    for i, entry in enumerate(entries):
+        if isinstance(entry, Traced) and not entry.is_known and not entry.ndim and entry.dtype != torch.bool:
+            after_ellipsis = any(each is Ellipsis for each in entries[:i])
+            axis = (
+                rank - sum(map(_axes_indexed, entries[i:])) if after_ellipsis else sum(map(_axes_indexed, entries[:i]))
+            )
+            return [*[None] * axis, entry], entries[:i] + entries[i + 1 :]
+    return None
+
+
+def _axes_indexed(entry: Any) -> int:
+    if entry is None or entry is Ellipsis or isinstance(entry, bool):
+        return 0
+    return entry.ndim if isinstance(entry, torch.Tensor) and entry.dtype == torch.bool else 1

@@ -193,8 +193,8 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> int | None:
         if is_concrete_array(value) and not is_public(value) and looks_secret(value):
             raise UsageError(
-                f"The module holds a NumPy or JAX array of shape {value.shape}, which every party would see. Register it as "
-                "a buffer, which keeps it secret, or mark it with mpc_approx.public."
+                f"The module holds a NumPy or JAX array of shape {value.shape}, which every party would see. "
+                "Register it as a buffer, which keeps it secret, or mark it with mpc_approx.public."
             )
         if not isinstance(value, (torch.Tensor, *_BY_REFERENCE)):
             return None

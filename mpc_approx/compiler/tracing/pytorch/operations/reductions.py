@@ -31,7 +31,7 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _truth(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """These two differ: an empty list of axes reduces none."""
-    return lambda _, x, dims=None, keepdim=False: function(x, () if dims == () else _axes(x, dims), keepdims=keepdim)
+    return lambda _, x, dims=None, keepdim=False: function(x, () if dims == [] else _axes(x, dims), keepdims=keepdim)
 
 
 operation("sum", "sum.dim_IntList")(_reduction(jnp.sum))
