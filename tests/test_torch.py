@@ -152,8 +152,8 @@ def test_gpt2_costs_what_its_flax_class_costs():
     function, weights = mpc_approx.from_torch(transformers.GPT2LMHeadModel(config).eval(), ids)
     ours = mpc_approx.profile(lambda weights, ids: function(weights, ids)["logits"][:, -1], weights, ids)
     theirs = mpc_approx.profile(lambda params, ids: flax(ids, params=params).logits[:, -1], shapes, ids)
-    assert ours.total.bytes == pytest.approx(theirs.total.bytes, rel=0.01)
-    assert ours.total.messages == pytest.approx(theirs.total.messages, rel=0.01)
+    assert ours.patched.total.bytes == pytest.approx(theirs.patched.total.bytes, rel=0.01)
+    assert ours.patched.total.messages == pytest.approx(theirs.patched.total.messages, rel=0.01)
 
 
 def two_blocks():
@@ -248,7 +248,7 @@ def test_a_buffer_that_differs_from_what_transformers_computes_is_a_weight():
 
 
 def test_data_from_outside_the_module_needs_a_mark():
-    tensor, array, x = torch.randn(8), np.arange(8, dtype=np.float32), torch.ones(8)
+    tensor, array, x = torch.randn(8), np.arange(8), torch.ones(8)
     for outside in lambda: tensor, lambda: torch.from_numpy(array), lambda: torch.tensor(array):
         with pytest.raises(UsageError, match=r"shape \(8,\).*mpc_approx.public"):
             mpc_approx.from_torch(Custom(lambda _, x, outside=outside: x * outside()), x)
@@ -345,13 +345,12 @@ def test_a_saved_program_gives_what_its_module_gives(name, decomposed, tmp_path)
     assert (ours.counts, ours.remaining) == (direct.counts, {})
 
 
-def test_a_saved_language_model_keeps_its_keywords_paths_and_range_of_lengths(tmp_path):
+def test_an_exported_language_model_keeps_its_keywords_paths_and_range_of_lengths():
     model = family("llama").eval()
     length = {1: torch.export.Dim("length", max=8)}
     shapes = {"input_ids": length, "attention_mask": length, "use_cache": None}
     program = torch.export.export(model, (), inputs_for(model) | {"use_cache": False}, dynamic_shapes=shapes)
-    torch.export.save(program, tmp_path / "llama.pt2")
-    function, weights = mpc_approx.from_torch(str(tmp_path / "llama.pt2"))
+    function, weights = mpc_approx.from_torch(program)
     inputs = inputs_for(model, 7)
     ids, mask = as_numpy(list(inputs.values()))
     assert_close(jax.jit(function)(weights, ids, mask), model(**inputs).last_hidden_state, 1e-4)

@@ -38,6 +38,7 @@ _LIKE = {
 }  # fmt: skip
 # A check of a secret would reveal its outcome.
 _CHECKS = {"_assert_async", "_assert_tensor_metadata"}
+_COPIES = {"to", "_to_copy"}
 _EVAL = "If the module is in training mode, call its eval() first."
 
 
@@ -49,6 +50,7 @@ class Recorder(TorchDispatchMode):
         self.steps: list[Step] = []
         self.paths = [""]
         self._layouts: dict[Any, Any] = {}
+        self._copies_from_outside: list[torch.Tensor] = []
         self._made_by: dict[Variable, Step] = {}
 
     @contextlib.contextmanager
@@ -60,6 +62,9 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Operation, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operation in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._lift(args[0])
+        if _family(operation) in _COPIES and not isinstance(args[0], Traced) and not is_public(args[0]):
+            self._copies_from_outside.append(operation(*args, **kwargs or {}))  # `torch.tensor(array)` does this.
+            return self._copies_from_outside[-1]
         args, kwargs = map_leaves(self._adopt, (args, kwargs or {}))
         if _is_composite(operation) and _name(operation) not in OPERATIONS and not _is_plain(operation, args, kwargs):
             with self:
@@ -87,7 +92,8 @@ class Recorder(TorchDispatchMode):
         if isinstance(tensor, Traced):  # In a saved program.
             with self:
                 return tensor.clone()
-        return known(tensor) if is_harmless_literal(tensor) else tensor
+        is_copy = any(tensor is each for each in self._copies_from_outside)
+        return known(tensor) if is_harmless_literal(tensor) and not is_copy else tensor
 
     def _adopt(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Traced):

@@ -192,6 +192,8 @@ def _require_as_exported(expected: _Input, value: Any, lengths: dict[str, int]) 
 
 
 def separate(program: torch.export.ExportedProgram) -> tuple[SavedProgram, dict[str, torch.Tensor]]:
+    if any(getattr(node.target, "__name__", "") == "flat_apply" for node in program.graph.nodes):
+        program = program.run_decompositions({})  # It still calls Python objects, as transformers' masks make it do.
     signature = program.graph_signature
     for spec in signature.output_specs:
         if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):

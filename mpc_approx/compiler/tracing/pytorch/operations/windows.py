@@ -179,11 +179,10 @@ _register_pools(2)  # PyTorch pools one axis as two.
 _register_pools(3)
 
 
-def _interpolate(name: str, out: Out, x: Tensor, _size: Sizes, *settings: Any) -> Tensor:
+def _interpolate(name: str, out: Out, x: Tensor, _size: Sizes | None, *settings: Any) -> Tensor:
     count = x.ndim - 2
-    corners = [] if "nearest" in name else [settings[0]]
-    scales = [*settings[len(corners) :], *[None] * count][:count]
-    for axis, scale in enumerate(scales, start=2):
+    *corners, scales = settings  # Nearest neighbours have no `align_corners`.
+    for axis, scale in enumerate(scales or [None] * count, start=2):
         matrix = _interpolation_matrix(name, count, x.shape[axis], out.shape[axis], corners, scale)
         if np.all((matrix == 0) | (matrix == 1)):
             x = positions.take(x, matrix.argmax(0), axis)
@@ -208,4 +207,4 @@ for _name in (
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
     *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
 ):
-    operation(_name)(functools.partial(_interpolate, _name))
+    operation(f"{_name}.vec")(functools.partial(_interpolate, _name))
