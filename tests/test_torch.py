@@ -152,6 +152,7 @@ def test_gpt2_costs_what_its_flax_class_costs():
     function, weights = mpc_approx.from_torch(transformers.GPT2LMHeadModel(config).eval(), ids)
     ours = mpc_approx.profile(lambda weights, ids: function(weights, ids)["logits"][:, -1], weights, ids)
     theirs = mpc_approx.profile(lambda params, ids: flax(ids, params=params).logits[:, -1], shapes, ids)
+    print(ours.patched.by_operation, theirs.patched.by_operation)
     assert ours.patched.total.bytes == pytest.approx(theirs.patched.total.bytes, rel=0.01)
     assert ours.patched.total.messages == pytest.approx(theirs.patched.total.messages, rel=0.01)
 
@@ -269,7 +270,7 @@ def test_uninitialised_memory_never_becomes_a_constant():
 
 def test_code_may_branch_on_public_values_and_keeps_no_traces_in_the_module():
     def forward(self, x):
-        self.last = x
+        self.last, _unused = x, torch.rand([])
         positions = torch.arange(len(x))
         return x[positions[positions % 2 == 0].tolist()] if positions.max() > 2 else -x
 
@@ -293,7 +294,9 @@ REFUSED = {
     "list": (lambda: inner(lambda x: x.tolist()), r"in '1/0' makes a branch or a shape depend"),
     "dropout": (lambda: nn.Sequential(nn.Dropout()), r"in '0' draws random numbers.*eval\(\)"),
     "attention": (lambda: inner(lambda x: F.scaled_dot_product_attention(x, x, x, None, 0.1)), r"random.*eval\(\)"),
-    "statistics": (lambda: nn.Sequential(nn.BatchNorm1d(3)), r"'0.num_batches_tracked' is changed.*eval\(\)"),
+    "noise": (lambda: inner(lambda x: x + torch.rand(3)), r"aten.rand.default in '1/0' draws random numbers"),
+    "write": (lambda: inner(lambda x: (x.T + 1).view(-1).zero_()), "Use reshape"),
+    "statistics": (lambda: nn.Sequential(nn.BatchNorm1d(3)), r"changes '0.num_batches_tracked'.*eval\(\)"),
     "mismatch": (lambda: nn.Sequential(nn.Linear(4, 2)), r"fails in module '0' on inputs of shapes \(2, 3\)"),
     "lazy": (lambda: nn.LazyLinear(2), "Run it once"),
     "result": (lambda: inner(lambda x: object()), "returns a object"),

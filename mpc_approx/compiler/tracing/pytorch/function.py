@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from mpc_approx.compiler.tracing.pytorch import arrays, saved, weights
-from mpc_approx.compiler.tracing.pytorch.recorder import Recorder, known, variable
+from mpc_approx.compiler.tracing.pytorch.recorder import Recorder, as_state, known, variable
 from mpc_approx.compiler.tracing.pytorch.recording import Recording, place, pruned
 from mpc_approx.compiler.tracing.pytorch.tensors import Layout, Memory, Traced
 from mpc_approx.compiler.tracing.secrecy import public, secret
@@ -132,11 +132,11 @@ class _Setting:
 
 
 def _stand_in(held: weights.Held) -> Traced:
-    owner = f"The tensor {held.name!r}"
+    read_only = as_state(repr(held.name))
     if held.values is not None:
-        return known(torch.from_numpy(held.values.copy()), copy=False, owner=owner)
+        return known(torch.from_numpy(held.values.copy()), copy=False, read_only=read_only)
     value = variable(held.layout)
-    return Traced.make(held.layout, value, Memory(held.layout, value, owner))
+    return Traced.make(held.layout, value, Memory(held.layout, value, read_only))
 
 
 def _is_array(leaf: Any) -> bool:

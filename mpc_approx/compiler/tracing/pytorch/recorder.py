@@ -22,7 +22,7 @@ from mpc_approx.compiler.graph import hashable
 from mpc_approx.compiler.tracing.pytorch import arrays
 from mpc_approx.compiler.tracing.pytorch.operations import OPERATIONS
 from mpc_approx.compiler.tracing.pytorch.recording import Step, Variable, leaves_of, map_leaves, place
-from mpc_approx.compiler.tracing.pytorch.tensors import Layout, Memory, Traced
+from mpc_approx.compiler.tracing.pytorch.tensors import Layout, Memory, Refusal, Traced
 from mpc_approx.compiler.tracing.secrecy import is_public, looks_secret, public
 from mpc_approx.errors import UnsupportedError, UsageError
 from mpc_approx.kernels.rows import compact
@@ -38,7 +38,7 @@ _LIKE = {
 }  # fmt: skip
 # A check of a secret would reveal its outcome.
 _CHECKS = {"_assert_async", "_assert_tensor_metadata"}
-_COPIES = {"to", "_to_copy"}
+_COPIES = {"to", "_to_copy", "detach", "detach_"}
 _EVAL = "If the module is in training mode, call its eval() first."
 
 
@@ -51,6 +51,7 @@ class Recorder(TorchDispatchMode):
         self.paths = [""]
         self._layouts: dict[Any, Any] = {}
         self._copies_from_outside: list[torch.Tensor] = []
+        self._draws: dict[Memory, UnsupportedError] = {}
         self._made_by: dict[Variable, Step] = {}
 
     @contextlib.contextmanager
@@ -69,7 +70,8 @@ class Recorder(TorchDispatchMode):
         if _is_composite(operation) and _name(operation) not in OPERATIONS and not _is_plain(operation, args, kwargs):
             with self:
                 return operation.decompose(*args, **kwargs)
-        self._refuse_randomness(operation, args)
+        if _is_random(operation, args):
+            return self._draw(operation, args, kwargs)
         if operation._schema.is_mutable:
             return self._mutate(operation, args, kwargs)
         if _family(operation) in _LIKE:
@@ -103,24 +105,27 @@ class Recorder(TorchDispatchMode):
                     "module, so every party would see it. If it is secret, register it as a buffer or pass it in. If "
                     "not, mark the tensor with mpc_approx.public."
                 )
-            return known(leaf, owner="A public tensor")
+            return known(leaf, read_only=as_state("a public tensor"))
+        if isinstance(leaf, Traced) and leaf.memory in self._draws:
+            raise self._draws[leaf.memory]
         if isinstance(leaf, torch.device):
             return torch.device("cpu")
         return arrays.widened(leaf) if isinstance(leaf, torch.dtype) else leaf
 
-    def _refuse_randomness(self, operation: Operation, args: Sequence[Any]) -> None:
-        is_random = torch.Tag.nondeterministic_seeded in operation.tags
-        if operation is aten.scaled_dot_product_attention.default:
-            is_random = any(args[4:5])  # Its dropout.
-        elif operation is aten.native_dropout.default:
-            is_random = args[2] is not False
-        if is_random:
-            raise UnsupportedError(
-                str(operation),
-                self.paths[-1],
-                "draws random numbers, as dropout does",
-                f"{_EVAL} Otherwise draw them outside, and pass them in.",
-            )
+    def _draw(self, operation: Operation, args: Any, kwargs: Any) -> Traced:
+        """Some models draw a number in every mode, and use it only in training. So this one fails when it is read."""
+        error = UnsupportedError(
+            str(operation),
+            self.paths[-1],
+            "draws random numbers, as dropout does",
+            f"{_EVAL} Otherwise draw them outside, and pass them in.",
+        )
+        if leaves_of((args, kwargs), Traced):
+            raise error
+        layout = self._result_layouts(operation, args, kwargs | {"device": torch.device("meta")})
+        tensor = Traced.make(layout, variable(layout))
+        self._draws[tensor.memory] = error
+        return tensor
 
     def _compute(self, operation: Operation, args: Any, kwargs: Any) -> Any:
         """Runs an operation on public values."""
@@ -152,6 +157,8 @@ class Recorder(TorchDispatchMode):
             )
         if operation in (aten.mm.default, aten.addmm.default) and (unflattened := self._unflattened(args[-2])):
             return self._on_unflattened_rows(operation, unflattened, args, kwargs)
+        if operation is aten.view.default:
+            return self._view(*args)
         if _name(operation) in OPERATIONS:
             layouts = self._result_layouts(operation, args, kwargs)
             return self._note(_name(operation), args, kwargs, layouts, args[0].memory if operation.is_view else None)
@@ -159,6 +166,16 @@ class Recorder(TorchDispatchMode):
             layout = self._result_layouts(operation, args, kwargs)
             return Traced.make(layout, self._read(args[0].memory, layout), args[0].memory)
         return self._decompose(operation, args, kwargs)
+
+    def _view(self, x: Traced, shape: Sequence[int]) -> Traced:
+        """Kernels for real devices may lay a result out otherwise than the meta device, and so allow other views."""
+        try:
+            return self._note("view", [x], {}, self._result_layouts(aten.view.default, (x, shape), {}), x.memory)
+        except RuntimeError:
+            copy = self._note("view", [x], {}, self._result_layouts(aten.reshape.default, (x, shape), {}))
+        for memory in x.memory, copy.memory:
+            memory.read_only = Refusal("writes through a view that depends on the device", "Use reshape, not view.")
+        return copy
 
     def _needs_values(self, operation: Operation, args: Any) -> bool:
         if operation is aten.index.Tensor:
@@ -228,8 +245,8 @@ class Recorder(TorchDispatchMode):
         is_view = torch.Tag.inplace_view in operation.tags
         operands = leaves_of((args, kwargs), Traced)
         if len(written) == 1 and isinstance(target, Traced):
-            if not is_view:
-                self._require_writable(target.memory)
+            if target.memory.read_only and not is_view:
+                raise UnsupportedError(str(operation), self.paths[-1], *target.memory.read_only)
             if all(x.is_known for x in operands) and not is_view and written[0] not in kwargs:
                 return self._compute(operation, args, kwargs)
             pure = family if written[0] in kwargs else family.replace("__i", "__") if "__" in family else family[:-1]
@@ -245,13 +262,6 @@ class Recorder(TorchDispatchMode):
                     self._write(target, result)
                 return target
         return self._decompose(operation, args, kwargs)
-
-    def _require_writable(self, memory: Memory) -> None:
-        if memory.owner:
-            raise UsageError(
-                f"{memory.owner} is changed by {place(self.paths[-1])}, and a JAX function keeps no state. {_EVAL} "
-                "Otherwise pass the state in, and return its new value."
-            )
 
     def _write(self, target: Traced, value: Traced) -> None:
         memory, layout = target.memory, target.layout_in_memory
@@ -278,6 +288,13 @@ class Recorder(TorchDispatchMode):
         return self._add(Step("read_view", (memory.value, positions), {}, variable(layout), self.paths[-1]))
 
 
+def as_state(what: str) -> Refusal:
+    return Refusal(
+        f"changes {what}, and a JAX function keeps no state",
+        f"{_EVAL} Otherwise pass the state in, and return its new value.",
+    )
+
+
 def variable(layout: Layout) -> Variable:
     return Variable(layout.shape, arrays.numpy_dtype(layout.dtype))
 
@@ -288,10 +305,10 @@ def is_harmless_literal(tensor: torch.Tensor) -> bool:
     return is_index_list or not looks_secret(arrays.to_numpy(tensor))
 
 
-def known(tensor: torch.Tensor, *, copy: bool = True, owner: str = "") -> Traced:
+def known(tensor: torch.Tensor, *, copy: bool = True, read_only: Refusal | None = None) -> Traced:
     """A public tensor. The module may write to it, so by default it gets memory of its own."""
     tensor = tensor.detach().to("cpu", arrays.widened(tensor.dtype), copy=copy)
-    return Traced.make(Layout.of(tensor), tensor, Memory(Layout.of(tensor), tensor, owner))
+    return Traced.make(Layout.of(tensor), tensor, Memory(Layout.of(tensor), tensor, read_only))
 
 
 def _snapshot(value: Variable | torch.Tensor) -> Variable | np.ndarray:
@@ -334,6 +351,14 @@ def _name(operation: Operation) -> str:
 @functools.cache
 def _is_composite(operation: Operation) -> bool:
     return operation.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+
+
+def _is_random(operation: Operation, args: Sequence[Any]) -> bool:
+    if operation is aten.scaled_dot_product_attention.default:
+        return any(args[4:5])  # Its dropout.
+    if operation is aten.native_dropout.default:
+        return args[2] is not False
+    return torch.Tag.nondeterministic_seeded in operation.tags
 
 
 def _is_plain(operation: Operation, args: Any, kwargs: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,14 +38,18 @@ class Layout:
         return memory.as_strided(self.shape, self.strides, self.offset)
 
 
+class Refusal(NamedTuple):
+    problem: str
+    remedy: str
+
+
 @dataclass(eq=False)
 class Memory:
     """What a tensor shares with its views. JAX's arrays never change, so a write gives it a new value."""
 
     layout: Layout
     value: Variable | torch.Tensor
-    # What messages call it, if it outlives a call and so must not be written to.
-    owner: str = ""
+    read_only: Refusal | None = None
 
     def positions(self, view: Layout) -> np.ndarray:
         """For each element of a view, its index in the flattened value, or −1 if it lies outside."""
