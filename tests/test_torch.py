@@ -152,9 +152,8 @@ def test_gpt2_costs_what_its_flax_class_costs():
     function, weights = mpc_approx.from_torch(transformers.GPT2LMHeadModel(config).eval(), ids)
     ours = mpc_approx.profile(lambda weights, ids: function(weights, ids)["logits"][:, -1], weights, ids)
     theirs = mpc_approx.profile(lambda params, ids: flax(ids, params=params).logits[:, -1], shapes, ids)
-    print(ours.patched.by_operation, theirs.patched.by_operation)
     assert ours.patched.total.bytes == pytest.approx(theirs.patched.total.bytes, rel=0.01)
-    assert ours.patched.total.messages == pytest.approx(theirs.patched.total.messages, rel=0.01)
+    assert ours.patched.total.messages <= theirs.patched.total.messages  # Flax also handles negative ids.
 
 
 def two_blocks():
@@ -162,12 +161,31 @@ def two_blocks():
     return trained(Custom(lambda self, x: self.blocks(x), blocks=nn.Sequential(*blocks)))
 
 
-def test_policies_check_and_profile_know_the_modules_by_path(spu):
-    module, x = two_blocks(), torch.randn(16, 8)
+def test_policies_check_profile_and_calibrate_know_the_modules_by_path(spu):
+    module, x = two_blocks(), torch.randn(16, 8).numpy()
     function, weights = mpc_approx.from_torch(module, x)
     policy = Policy(modules={"blocks/1": {"gelu": "exact"}})
-    assert mpc_approx.prepare(function, weights, x.numpy()).counts == {"layer_norm": 2, "gelu": 2}
-    assert mpc_approx.prepare(function, weights, x.numpy(), policy=policy).counts == {"layer_norm": 2, "gelu": 1}
+    assert mpc_approx.prepare(function, weights, x, policy=policy).counts == {"layer_norm": 2, "gelu": 1}
+
+    def reference(x):
+        return as_numpy(module(torch.tensor(x)))
+
+    calibrated = mpc_approx.calibrate(function, weights, x).policy
+    assert {rule.path for rule in calibrated.rules} <= {"blocks/0/2", "blocks/1/2", "*"}
+    assert mpc_approx.check(function, weights, x, policy=calibrated, reference=reference, logits=True).ok
+    assert not mpc_approx.check(function, weights, x, reference=lambda x: reference(-x), logits=True).ok
+
+    costs = mpc_approx.profile(function, weights, x).patched
+    assert costs.by_layer.keys() == {"blocks/0", "blocks/1"}
+    shared, run = mpc_approx.prepare(function, weights, x)
+    spu(run, shared, x)
+    assert costs.total.bytes == pytest.approx(spu.cost.bytes, rel=0.05)
+
+
+def test_approximate_needs_no_prepare(spu):
+    module, x = two_blocks(), torch.randn(2, 8)
+    function, weights = mpc_approx.from_torch(module, x)
+    assert_close(spu(mpc_approx.approximate()(function), weights, x.numpy()), module(x), 0.02)
 
 
 def test_the_function_takes_other_shapes_keywords_and_trees():

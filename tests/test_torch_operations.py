@@ -230,7 +230,8 @@ CASES = {
         F.adaptive_avg_pool2d(image, 1), F.adaptive_avg_pool3d(volume, 2)),
     "nearest neighbours": lambda line, image, volume: [
         F.interpolate(each, scale_factor=scale, mode=mode)
-        for each in (line, image, volume) for mode, scale in (("nearest", 2), ("nearest", 0.7), ("nearest-exact", 1.6))],
+        for each in (line, image, volume)
+        for mode, scale in (("nearest", 2), ("nearest", 0.7), ("nearest-exact", 1.6))],
     "interpolation": lambda line, image, volume: (
         F.interpolate(line, 10, mode="linear", align_corners=True), F.interpolate(volume, (2, 5, 4), mode="trilinear"),
         [F.interpolate(image, scale_factor=(1.7, 0.6), mode=mode, antialias=smooth)

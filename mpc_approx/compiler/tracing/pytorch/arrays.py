@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,7 +54,9 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 def plain(tree: Any) -> Any:
     """The same values in containers that JAX knows. The key-value caches that transformers returns are left out."""
     if isinstance(tree, Mapping):
-        return {name: plain(value) for name, value in tree.items() if not _is_cache(value)}
+        entries = {name: plain(value) for name, value in tree.items() if not _is_cache(value)}
+        # JAX sorts a dict's keys, but the logits should stay a model's first output.
+        return OrderedDict(entries) if isinstance(tree, OrderedDict) else entries
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         return plain({field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)})
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
