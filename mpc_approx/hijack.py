@@ -15,7 +15,7 @@ import jax
 from mpc_approx.compiler import pipeline, whole_program
 from mpc_approx.compiler.emit import emit
 from mpc_approx.compiler.graph import SECRET, Graph
-from mpc_approx.compiler.tracing import redirect, stand_ins
+from mpc_approx.compiler.tracing import handlers, pickling, redirect, stand_ins
 from mpc_approx.compiler.tracing.secrecy import ClosedOverArrays, public
 from mpc_approx.compiler.tracing.trace import Arguments, Trace, require_jax_function, trace_function
 from mpc_approx.kernels.elementwise import cast
@@ -60,14 +60,16 @@ class Approximation(Ledger):
 
     def __enter__(self) -> Approximation:
         with contextlib.ExitStack() as stack:
-            if redirect.is_inert():
+            if handlers.is_inert():
                 self._deferred = True
-            elif redirect.is_marking() or whole_program.spu_is_tracing():  # The block is inside the function.
+            elif handlers.is_marking() or whole_program.spu_is_tracing():  # The block is inside the function.
                 self._deferred = True
                 stack.enter_context(whole_program.rewritten_later(self))
             else:
                 stack.enter_context(redirect.replacing(self))
                 stack.enter_context(_entry_points)
+                # If the block is inside a `jit`, SPU may be given this trace from JAX's cache.
+                stack.enter_context(whole_program.governed_by(self))
             self._exits.append(stack.pop_all())
         return self
 
@@ -103,10 +105,10 @@ class Approximated:
         return _unpickled, (self.function, self.approximation, ClosedOverArrays(self.function).marked)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if redirect.is_inert():
+        if handlers.is_inert():
             return self.function(*args, **kwargs)
-        if redirect.is_marking():  # Part of a function that is being rewritten: only say whose rules hold here.
-            if isinstance(outer := redirect.active_everywhere(), Approximation):
+        if handlers.is_marking():  # Part of a function that is being rewritten: only say whose rules hold here.
+            if isinstance(outer := handlers.active_everywhere(), Approximation):
                 outer._deferred = True
             with whole_program.rewritten_later(self.approximation):
                 return self.function(*args, **kwargs)
@@ -186,12 +188,26 @@ def _unpickled(function: Callable[..., Any], approximation: Approximation, marke
     return Approximated(function, approximation)
 
 
-def _under_active_policy(function: Callable[..., Any], later: bool) -> Callable[..., Any]:
-    active = redirect.active_everywhere()
+class _BoundForSpu(Approximated):
+    """A function that SecretFlow compiles later. It may be sent to other parties, so it goes without secrets."""
+
+    def __reduce__(self) -> Any:
+        return _arrived, (pickling.dumps_without_secrets(self.function, small_too=False), self.approximation)
+
+
+def _arrived(function: bytes, approximation: Approximation) -> Approximated:
+    return _BoundForSpu(pickling.loads(function), approximation)
+
+
+def _under_active_policy(function: Callable[..., Any], *, later: bool) -> Callable[..., Any]:
+    active = handlers.active_everywhere()
     if not isinstance(active, Approximation):
         return function
     active._deferred |= later
-    return Approximated(function, active, warns=later)
+    return _BoundForSpu(function, active) if later else Approximated(function, active, warns=False)
 
 
-_entry_points = hooks.entry_points(*(functools.partial(_under_active_policy, later=later) for later in (False, True)))
+_entry_points = hooks.entry_points(
+    wrap=functools.partial(_under_active_policy, later=False),
+    wrap_for_later=functools.partial(_under_active_policy, later=True),
+)

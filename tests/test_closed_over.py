@@ -1,6 +1,7 @@
 """No weight becomes a constant of a program, or part of a pickled `run`."""
 
 import collections
+import concurrent.futures
 import dataclasses
 import functools
 import pickle
@@ -146,16 +147,16 @@ def block_round_the_call(function):
         return lowered(function, X)
 
 
-def block_inside(function):
+def with_a_block(function):
     def outer(x):
         with approximate():
             return function(x)
 
-    return lowered(outer, X)
+    return outer
 
 
 def jitted_and_used_before(function):
-    jitted = jax.jit(approximate()(function))
+    jitted = jax.jit(function)
     jitted(X)
     return lowered(jitted, X)
 
@@ -163,10 +164,11 @@ def jitted_and_used_before(function):
 FORMS = {
     "wrapper": lambda function: lowered(approximate()(function), X),
     "block round the call": block_round_the_call,
-    "block inside": block_inside,
+    "block inside": lambda function: lowered(with_a_block(function), X),
     "wrapper inside": lambda function: lowered(lambda x: approximate()(function)(x), X),
     "beside a wrapper": lambda function: lowered(lambda x: function(approximate()(jnp.tanh)(x)), X),
-    "jitted and used before": jitted_and_used_before,
+    "cached wrapper": lambda function: jitted_and_used_before(approximate()(function)),
+    "cached block": lambda function: jitted_and_used_before(with_a_block(function)),
     "differentiated": lambda function: lowered(jax.grad(lambda x: approximate()(function)(x).sum()), X),
 }
 
@@ -194,8 +196,8 @@ def test_every_form_refuses_until_the_array_is_marked(form):
 
 
 def test_arrays_that_are_passed_in_as_constants_are_refused():
-    w, shared_run = matrix(), prepare(lambda w, x: x @ w, matrix(), X)
-    shared, run = shared_run
+    w = matrix()
+    shared, run = prepare(lambda w, x: x @ w, w, X)
     with pytest.raises(UsageError, match="`w`"):
         lowered(lambda x: approximate()(jnp.matmul)(x, w * 2), X)
     with pytest.raises(UsageError, match=r"`shared\["):
@@ -267,16 +269,34 @@ def test_tables_masks_and_settings_stay_public():
 
 
 def test_other_threads_keep_their_arrays():
-    layer, seen = Slotted([matrix()]), []
-    watcher = threading.Thread(target=lambda: seen.append(type(sys.modules[__name__].watched.w[0])))
-    sys.modules[__name__].watched, start, join = layer, watcher.start, watcher.join
+    layer, tracing = Slotted([matrix()]), threading.Barrier(2, timeout=60)
 
     def function(_, x):
-        start(), join()
+        tracing.wait()
+        tracing.wait()
         return x @ layer.w[0]
 
-    prepare(function, None, X)
-    assert seen == [np.ndarray]
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        prepared = pool.submit(prepare, function, None, X)
+        tracing.wait()
+        seen = layer.w[0]
+        tracing.wait()
+    assert isinstance(seen, np.ndarray)
+    assert len(prepared.result().weights) == 1
+
+
+def test_secretflow_is_handed_a_function_without_its_secrets(monkeypatch):
+    class Device:
+        def __call__(self, function):
+            return cloudpickle.dumps(function)
+
+    monkeypatch.setitem(sys.modules, "secretflow", types.SimpleNamespace(SPU=Device))
+    w = matrix()
+    with approximate():
+        sent = Device()(lambda x: x @ w)
+    assert not holds(sent, w[0, :2])
+    with pytest.raises(UsageError, match="closes over the array `w`"):
+        lowered(pickle.loads(sent), X)
 
 
 def test_python_numbers_among_the_weights(spu):

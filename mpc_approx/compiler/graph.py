@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,26 +22,36 @@ from mpc_approx.kernels.rows import compact
 from mpc_approx.support import scopes
 from mpc_approx.support.arrays import is_random_key
 
+# The roles of inputs: known to the weights' owner alone, to no single party, or to every party at run time.
 WEIGHT, SECRET, PUBLIC = "weight", "secret", "public"
 # Marks what a primitive that we do not know has touched, so that nothing evaluates it ahead of time.
 _FOREIGN = "foreign"
+# A larger constant is not searched for being one repeated number.
+_MAX_SCALAR_SIZE = 2**22
 
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """One array: an input, a literal, or one result of a primitive."""
+    """One array: an input, a literal, or one result of a primitive.
+
+    Attributes:
+      op: "input", "literal", or the primitive's name.
+      sources: the roles of the inputs that the value depends on.
+      result: which of the primitive's results this is.
+      scopes: the named scopes round the operation, which give its module and its policy.
+      part_of: the function that the node is a step of, such as a softmax left as stock.
+      depth: the length of the longest path from an input or a literal.
+    """
 
     op: str
     inputs: tuple[Node, ...]
     params: dict[str, Any]
     shape: tuple[int, ...]
     dtype: Any
-    # The roles of the inputs that the value depends on.
     sources: frozenset[str]
     primitive: Any = None
     result: int = 0
     scopes: scopes.Scopes = ()
-    # The function that the node is a step of, such as a softmax left as stock.
     part_of: str = ""
 
     def __post_init__(self) -> None:
@@ -52,11 +62,12 @@ class Node:
         return math.prod(self.shape)
 
     @property
-    def aval(self) -> Any:
+    def aval(self) -> jax.core.ShapedArray:
         return jax.core.ShapedArray(self.shape, self.dtype)
 
     @property
     def kernel(self) -> Any:
+        """The `Kernel` that the node applies, or None."""
         return self.params["kernel"] if self.primitive is kernel_p else None
 
     @property
@@ -66,7 +77,11 @@ class Node:
     @property
     def kind(self) -> str:
         """What reports call the operation that this node is, or is part of."""
-        return self.part_of or (self.kernel.name if self.kernel else {"dot_general": "matmul"}.get(self.op, self.op))
+        if self.part_of:
+            return self.part_of
+        if self.kernel:
+            return self.kernel.name
+        return "matmul" if self.op == "dot_general" else self.op
 
     @property
     def is_float(self) -> bool:
@@ -97,11 +112,8 @@ class Node:
     @functools.cached_property
     def scalar(self) -> float | None:
         """The one number that fills this array, if it is such a constant."""
-        if (
-            not self.is_constant
-            or not 0 < self.size <= 2**22
-            or not jnp.issubdtype(self.dtype, jnp.number) | (self.dtype == bool)
-        ):
+        is_number = jnp.issubdtype(self.dtype, jnp.number) or self.dtype == bool
+        if not (self.is_constant and is_number and 0 < self.size <= _MAX_SCALAR_SIZE):
             return None
         values = compact(self.value).ravel()
         return values[0].item() if np.isrealobj(values) and np.all(values == values[0]) else None
@@ -116,15 +128,19 @@ class Node:
 
 
 def in_order(roots: Iterable[Node], skip: Callable[[Node], bool] = lambda _: False) -> list[Node]:
-    """The nodes that the roots need, each after its inputs."""
-    order, seen, stack = [], set(), [(root, False) for root in reversed(list(roots))]
+    """The nodes that the roots need, each after its inputs. The search stops at nodes to `skip`, and omits them."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    # Each node is on the stack twice: to push its inputs, and then to be listed once they have been.
+    stack = [(root, False) for root in reversed(list(roots))]
     while stack:
-        node, ready = stack.pop()
-        if ready:
+        node, inputs_are_listed = stack.pop()
+        if inputs_are_listed:
             order.append(node)
         elif node not in seen and not skip(node):
             seen.add(node)
-            stack += [(node, True), *((each, False) for each in reversed(node.inputs))]
+            stack.append((node, True))
+            stack += [(each, False) for each in reversed(node.inputs)]
     return order
 
 
@@ -135,7 +151,7 @@ class Builder:
         self._made: dict[Any, Node] = {}
         self.like: Node | None = None
 
-    def input(self, name: Any, shape: Sequence[int], dtype: Any, role: str) -> Node:
+    def input(self, name: int | str, shape: Sequence[int], dtype: Any, role: str) -> Node:
         return Node("input", (), {"name": name}, tuple(shape), dtype, frozenset([role]))
 
     def literal(self, value: Any, dtype: Any = None) -> Node:
@@ -146,24 +162,27 @@ class Builder:
         return self._made.setdefault(key, node)
 
     def make(self, primitive: Any, inputs: Sequence[Node], params: dict[str, Any], aval: Any, result: int = 0) -> Node:
-        sources = frozenset().union(*(node.sources for node in inputs), [] if clear.knows(primitive) else [_FOREIGN])
-        place: dict[str, Any] = {"scopes": self.like.scopes, "part_of": self.like.part_of} if self.like else {}
-        node = Node(primitive.name, tuple(inputs), params, aval.shape, aval.dtype, sources, primitive, result, **place)
+        """The node for one result of a primitive, whose shape and dtype the caller knows."""
+        sources = frozenset[str]().union(*(node.sources for node in inputs))
+        if not clear.knows(primitive):
+            sources |= {_FOREIGN}
+        node = Node(primitive.name, tuple(inputs), params, aval.shape, aval.dtype, sources, primitive, result)
+        if self.like:
+            node.scopes, node.part_of = self.like.scopes, self.like.part_of
         if getattr(node.kernel, "pending", False):  # Each call site is counted, and may meet its own rule.
             return node
         return self._made.setdefault((primitive, node.inputs, hashable(params), result), node)
 
     def bind(self, primitive: Any, *inputs: Node, result: int = 0, **params: Any) -> Node:
+        """As `make`, with the shape and dtype that JAX works out."""
         avals = primitive.abstract_eval(*(node.aval for node in inputs), **params)[0]
         return self.make(primitive, inputs, params, avals[result] if primitive.multiple_results else avals, result)
 
     def with_inputs(self, node: Node, inputs: Sequence[Node]) -> Node:
         """The same operation on other operands of the same shapes."""
-        return (
-            node
-            if tuple(inputs) == node.inputs
-            else self.make(node.primitive, inputs, node.params, node.aval, node.result)
-        )
+        if tuple(inputs) == node.inputs:
+            return node
+        return self.make(node.primitive, inputs, node.params, node.aval, node.result)
 
     def kernel(self, kernel: Kernel, *inputs: Node, result: int = 0) -> Node:
         return self.bind(kernel_p, *inputs, result=result, kernel=kernel)
@@ -194,7 +213,8 @@ class Builder:
         return x if factor == 1 else self.bind(lax.mul_p, x, self.literal(factor, x.dtype))
 
 
-def hashable(value: Any) -> Any:
+def hashable(value: Any) -> Hashable:
+    """A key for a primitive's parameters. What cannot be hashed is equal only to itself."""
     if isinstance(value, dict):
         return tuple((key, hashable(each)) for key, each in sorted(value.items()))
     if isinstance(value, list | tuple):
@@ -208,6 +228,8 @@ def hashable(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Graph:
+    """The nodes that the outputs need. Rewriting makes a new graph with the same inputs."""
+
     builder: Builder
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
@@ -246,19 +268,22 @@ class Graph:
         values: dict[Node, Any] = dict(zip(self.inputs, operands, strict=True))
         order = in_order(self.outputs, skip=lambda node: node in values or node.is_constant)
         uses = collections.Counter([*(each for node in order for each in node.inputs), *self.outputs])
-        several: dict[Any, list[Any]] = {}
+        # A primitive with several results has a node for each, and is applied once.
+        results_of_calls: dict[Hashable, list[Any]] = {}
 
         def take(node: Node) -> Any:
+            """The node's value, which is forgotten after its last use so that its memory is freed."""
             if node not in values:
                 values[node] = _as_constant(node)
             uses[node] -= 1
             return values[node] if uses[node] else values.pop(node)
 
         for node in order:
-            arguments, call = [take(each) for each in node.inputs], (node.primitive, node.inputs, hashable(node.params))
-            results = several.get(call) or step(node, arguments)
+            arguments = [take(each) for each in node.inputs]
+            call = node.primitive, node.inputs, hashable(node.params)
+            results = results_of_calls.get(call) or step(node, arguments)
             if len(results) > 1:
-                several[call] = results
+                results_of_calls[call] = results
             values[node] = results[node.result] if results else None
         return [take(node) for node in self.outputs]
 

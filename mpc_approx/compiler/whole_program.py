@@ -25,7 +25,7 @@ from mpc_approx.compiler import pipeline
 from mpc_approx.compiler.emit import emit
 from mpc_approx.compiler.graph import SECRET
 from mpc_approx.compiler.passes.choose import scope_name
-from mpc_approx.compiler.tracing import capture, jaxprs, redirect, stand_ins
+from mpc_approx.compiler.tracing import capture, handlers, jaxprs, redirect, stand_ins
 from mpc_approx.compiler.tracing.trace import Arguments
 from mpc_approx.policy.ledger import Ledger
 from mpc_approx.policy.rules import Policy
@@ -60,20 +60,24 @@ def is_whole_program(function: Callable[..., Any]) -> bool:
     return traced is function
 
 
+def governed_by(ledger: Ledger) -> contextlib.AbstractContextManager[None]:
+    """The scope that puts operations under a ledger, and makes their program one of ours."""
+    _patch_for_good(_compat.LOWER_JAXPR, _lower)
+    return jax.named_scope(scope_name(ledger))
+
+
 @contextlib.contextmanager
 def finished(*, searched: bool = False) -> Iterator[None]:
     """The scope for code that has been rewritten. `searched` says that it is a whole program with no secret array."""
-    _patch_for_good(_compat.LOWER_JAXPR, _lower)
-    with jax.named_scope(scope_name(_FINISHED)), jax.named_scope(_SEARCHED) if searched else contextlib.nullcontext():
+    with governed_by(_FINISHED), jax.named_scope(_SEARCHED) if searched else contextlib.nullcontext():
         yield
 
 
 @contextlib.contextmanager
 def rewritten_later(ledger: Ledger) -> Iterator[None]:
     """The scope for code that is rewritten under this ledger once the program round it is complete."""
-    _patch_for_good(_compat.LOWER_JAXPR, _lower)
-    marking = contextlib.nullcontext() if redirect.is_marking() else redirect.marking()
-    with marking, jax.named_scope(scope_name(ledger)):
+    marking = contextlib.nullcontext() if handlers.is_marking() else redirect.marking()
+    with marking, governed_by(ledger):
         yield
 
 
@@ -81,7 +85,7 @@ def rewritten_later(ledger: Ledger) -> Iterator[None]:
 def differentiating(policy: Policy) -> Iterator[None]:
     """The scope for a derivative. JAX has yet to transpose it, so it can be rewritten only with the whole program."""
     ledger = _DerivativesLedger(policy)
-    if redirect.is_marking() or spu_is_tracing():
+    if handlers.is_marking() or spu_is_tracing():
         with rewritten_later(ledger):
             yield
     else:
@@ -151,9 +155,11 @@ def _static_arguments(call: _compat.SpuCall) -> tuple[set[int], set[str]]:
     """As in `jax.jit`, an argument that is named static in one way is static when it is passed in the other."""
     positions = {int(place) for place in np.ravel(() if call.static_argnums is None else call.static_argnums)}
     names = {call.static_argnames} if isinstance(call.static_argnames, str) else set(call.static_argnames or ())
-    if positions and call.static_argnames is None:
-        with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
-            names = {name for i, name in enumerate(inspect.signature(call.function).parameters) if i in positions}
+    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
+        for place, name in enumerate(inspect.signature(call.function).parameters):
+            if place in positions or name in names:
+                positions.add(place)
+                names.add(name)
     count = len(call.args)
     return {place % count for place in positions if -count <= place < count}, names
 

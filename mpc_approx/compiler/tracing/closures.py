@@ -26,6 +26,7 @@ _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {
 }  # fmt: skip
 _ATOMS = (str, bytes, int, float, complex, type(None), logging.Logger)
 _CACHED_FUNCTION = type(functools.cache(len))
+_HEAP_TYPE = 1 << 9  # CPython's flag for a class that was made at run time.
 # The fields of the objects that bind a function, in the order in which their constructors take them.
 _BINDERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -258,6 +259,9 @@ def _instance_contents(holder: Any) -> Iterator[tuple[Slot, Any]]:
             yield Slot("field", field.__name__), field.__get__(holder)
     if not _is_library(kind.__module__):
         yield Slot("part", "__class__"), kind
+    if any(not base.__flags__ & _HEAP_TYPE and not _is_library(base.__module__) for base in kind.__mro__):
+        # A class that is written in C, as inside a pandas table, shows its contents only to the garbage collector.
+        yield from ((Slot("part", place), value) for place, value in enumerate(gc.get_referents(holder)))
 
 
 def _attributes(holder: Any) -> dict[str, Any]:

@@ -45,6 +45,8 @@ def public(array: T) -> T:
     """
     leaves, structure = jax.tree.flatten(array)
     originals = [getattr(_thread, "originals", {}).get(id(leaf), leaf) for leaf in leaves]
+    if any(isinstance(leaf, Withheld) for leaf in originals):
+        raise UsageError("This array was left out of a pickle as a secret. Call public() before the function is sent.")
     arrays = [leaf for leaf in originals if isinstance(leaf, np.ndarray | jax.Array) or is_from_torch(leaf)]
     if not arrays and not isinstance(array, np.generic | int | float):
         raise UsageError(f"public() marks arrays, and found none in this {type(array).__name__}.")
@@ -72,11 +74,11 @@ def is_from_torch(value: object) -> bool:
     return any(str(kind.__module__).partition(".")[0] == "torch" for kind in type(value).__mro__)
 
 
-def is_concrete_array(value: object) -> bool:
+def is_concrete_array(value: Any) -> bool:
     """Whether this is an array of numbers whose values are at hand."""
     if issubclass(type(value), np.ndarray):
-        return jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool  # type: ignore[attr-defined]
-    return issubclass(type(value), jax.Array) and not isinstance(value, jax.core.Tracer) and not value.is_deleted()  # type: ignore[attr-defined]
+        return jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool
+    return issubclass(type(value), jax.Array) and not isinstance(value, jax.core.Tracer) and not value.is_deleted()
 
 
 def looks_secret(array: np.ndarray | jax.Array) -> bool:
@@ -85,7 +87,7 @@ def looks_secret(array: np.ndarray | jax.Array) -> bool:
     distinct = _few_distinct(values)
     if distinct is None:
         return True
-    if _is_mask(distinct, values) or values.size <= _MAX_IRREGULAR:
+    if _is_mask(distinct) or values.size <= _MAX_IRREGULAR:
         return False
     in_order = values.ravel()
     return np.count_nonzero(in_order[1:] != in_order[:-1]) > values.size / 4
@@ -106,19 +108,19 @@ def _few_distinct(values: np.ndarray) -> np.ndarray | None:
     return distinct if len(distinct) <= FEW_VALUES else None
 
 
-def _is_mask(distinct: np.ndarray, values: np.ndarray) -> bool:
-    """Zeros and one other value, or all ones."""
-    others = distinct[distinct != 0]
-    return len(others) == 0 or (len(others) == 1 and (len(distinct) == 2 or (others[0] == 1 and values.ndim > 0)))
+def _is_mask(distinct: np.ndarray) -> bool:
+    """Zeros and at most one other value, or all ones."""
+    if 0 in distinct:
+        return len(distinct) <= 2
+    return bool(np.all(distinct == 1))
 
 
 def _could_be_a_weight(array: np.ndarray | jax.Array) -> bool:
     """For an array that does not look secret by itself: a bias of two classes could be, and a mask or a key not."""
     if not jnp.issubdtype(array.dtype, jnp.inexact):
         return False
-    values = _numbers(array)
-    distinct = _few_distinct(values)
-    return distinct is None or not _is_mask(distinct, values)
+    distinct = _few_distinct(_numbers(array))
+    return distinct is None or not _is_mask(distinct)
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,9 +164,9 @@ class ClosedOverArrays:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._closure = closure = Closure(function, _is_leaf)
-        self.all = [each for each in closure.objects.values() if is_concrete_array(each) or type(each) is Withheld]
-        self.marked = [array for array in self.all if is_public(array)]
-        unmarked = [array for array in self.all if not is_public(array)]
+        arrays = [each for each in closure.objects.values() if is_concrete_array(each) or type(each) is Withheld]
+        self.marked = [array for array in arrays if is_public(array)]
+        unmarked = [array for array in arrays if not is_public(array)]
         plainly = {id(x): x for x in unmarked if type(x) is Withheld or is_marked_secret(x) or looks_secret(x)}
         small = [array for array in unmarked if id(array) not in plainly and _could_be_a_weight(array)]
 
@@ -204,11 +206,10 @@ class ClosedOverArrays:
         finally:
             _thread.originals = outer
 
-    def keep_new_tables_public(self) -> None:
-        """After a trace: a table that the function computed and cached in it is still public in the next one."""
-        for each in Closure(self._closure.function, _is_leaf).objects.values():
-            if id(each) not in self._closure.objects and is_concrete_array(each) and not is_marked_secret(each):
-                public(each)
+    def that_are_new(self) -> list[Any]:
+        """The arrays that the function can reach now, but could not when it was searched."""
+        now = Closure(self._closure.function, _is_leaf).objects.values()
+        return [each for each in now if id(each) not in self._closure.objects and is_concrete_array(each)]
 
 
 def _is_leaf(value: object) -> bool:

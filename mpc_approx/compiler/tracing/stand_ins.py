@@ -53,9 +53,11 @@ def trace_refusing_secrets(function: Callable[..., Any], arguments: Arguments) -
 
 
 def refuse_secrets(function: Callable[..., Any], arguments: Arguments, jaxpr: Any) -> GuardedTrace | None:
-    """For a function that has been traced to `jaxpr` already. Traces it again only if it can reach a secret array."""
+    """For a function that has been traced to `jaxpr` already. Traces it again only if it may hold a secret array."""
+    # A table that NumPy computed is a NumPy array. One of JAX's is seldom made while tracing.
+    made_by_jax = [x for x in jaxprs.constants(jaxpr) if isinstance(x, jax.Array) and not secrecy.is_public(x)]
     with _lock:
-        if ClosedOverArrays(function).secret:
+        if ClosedOverArrays(function).secret or any(map(secrecy.looks_secret, made_by_jax)):
             return trace_refusing_secrets(function, arguments)
     _require_no_secret_constant(jaxpr, [])
     return None
@@ -91,7 +93,7 @@ def _trace(
             reuse_traces=not some,  # A cached trace would hold the arrays themselves, or dead stand-ins.
         )
 
-    existing = [*jax.live_arrays(), *(array.value for array in hidden)]
+    existing = [*jax.live_arrays(), *(owner for array in hidden for owner in _owners(array.value))]
     try:
         trace = trace_hiding(hidden)
     except UsageError:
@@ -104,7 +106,7 @@ def _trace(
             f"would shape the program, which every party can read. Compute with jax.numpy instead. {_REMEDIES}"
         ) from error
     _require_no_secret_constant(trace.jaxpr, existing)
-    arrays.keep_new_tables_public()
+    _keep_cached_tables_public(arrays.that_are_new(), trace.jaxpr)
     return GuardedTrace(trace, dict(zip(trace.graph.inputs[count:], hidden, strict=False)))
 
 
@@ -140,8 +142,21 @@ def _require_no_secret_constant(jaxpr: Any, existing: Sequence[Any]) -> None:
             )
 
 
+def _keep_cached_tables_public(new_arrays: Sequence[Any], jaxpr: Any) -> None:
+    """A table that the function computed, used and cached in this trace is still public in the next one."""
+    constants = [x for x in jaxprs.constants(jaxpr) if isinstance(x, np.ndarray)]
+    viewed = {id(owner) for constant in constants for owner in _owners(constant)}
+    for array in new_arrays:
+        copies = (x for x in constants if x.shape == array.shape and isinstance(array, np.ndarray))
+        is_used = id(array) in viewed or any(np.array_equal(x, array.astype(x.dtype)) for x in copies)
+        if is_used and not secrecy.is_marked_secret(array):
+            secrecy.public(array)
+
+
 def _owners(array: Any) -> Iterator[Any]:
     """The array, and the objects whose memory it is a view of."""
-    while array is not None:
+    while isinstance(array, np.ndarray | memoryview):
         yield array
-        array = array.base if isinstance(array, np.ndarray) else array.obj if isinstance(array, memoryview) else None
+        array = array.obj if isinstance(array, memoryview) else array.base
+    if array is not None:
+        yield array
