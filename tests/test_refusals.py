@@ -28,6 +28,7 @@ def grouped_gradient(x):
         (lambda x: jnp.fft.fft(x).real, "fft in 'head'.*matrix"),
         (lambda x: jax.scipy.stats.chi2.sf(x, 3), "igammac in 'head'"),
         (jnp.linalg.inv, "in 'head' is not known to be right and secret"),
+        (lambda x: lax.conv(x.reshape(1, 2, 2, 2, 2), x.reshape(1, 2, 2, 2, 2), (1, 1, 1), "SAME"), "two spatial axes"),
         (grouped_gradient, "grouped convolution"),
         (lambda x: lax.bitcast_convert_type(x, np.int32), "no IEEE bits"),
         (lambda x: x.at[x.argmax(0)].apply(jnp.negative), "scatter in 'head' would give away its secret indices"),
@@ -65,6 +66,24 @@ def test_spus_own_top_k_is_never_used():
     for function in lambda x: lax.top_k(x, 3)[0], lambda x: jnp.sort(x)[50]:
         assert "topk" in compiled(function)
         assert "topk" not in compiled(approximate(Policy("exact", rewrites=False))(function))
+
+
+def test_grouped_convolutions(spu, random):
+    layer, x = nn.Conv(6, (3, 3), feature_group_count=2), random.normal(size=(1, 5, 5, 4)).astype(np.float32)
+    weights = layer.init(jax.random.key(0), x)
+    shared, run = mpc_approx.prepare(lambda w, x: jnp.tanh(layer.apply(w, x)), weights, x)
+    np.testing.assert_allclose(spu(run, shared, x), jnp.tanh(layer.apply(weights, x)), atol=2e-3)
+
+
+def test_hyperbolic_functions(spu):
+    unit, wide = np.array([-0.99, -0.3, 0, 0.02, 0.9], np.float32), np.array([-3e5, -9, -0.01, 0, 2, 3000], np.float32)
+
+    def function(unit, wide):
+        growing = jnp.sinh(unit * 12), jnp.cosh(unit * 12), lax.cumlogsumexp(unit * 12)
+        return *growing, jnp.arctanh(unit), jnp.arcsinh(wide), jnp.arccosh(jnp.abs(wide) + 1)
+
+    for got, wanted in zip(spu(approximate()(function), unit, wide), function(unit, wide), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=2e-3, atol=2e-3)
 
 
 def test_integers_keep_their_width_and_signs_are_read(spu):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mpc_approx import _compat
 from mpc_approx.compiler.graph import Graph, Node
 from mpc_approx.compiler.passes.choose import ledger_at
 from mpc_approx.compiler.recognize.indexing import has_secret_index
@@ -51,7 +52,6 @@ _REMEDIES = {
     "bitcast_convert_type": "SPU holds no IEEE bits. Use arithmetic or comparisons instead.",
     "shift_right_logical": "SPU's words are wider than the dtype. Shift by a constant, or use an unsigned dtype.",
     "reduce_precision": "All floats have one precision on SPU, so leave it out.",
-    **dict.fromkeys(("random_bits", "threefry2x32"), "Draw the random numbers first, and pass them as a secret input."),
     **dict.fromkeys(("reduce", "reduce_window"), "Use a reduction that JAX names, such as a sum or a maximum."),
 }
 
@@ -90,6 +90,12 @@ def _problem(node: Node) -> tuple[str, str] | None:
         )
     if node.is_constant or node.is_weight:  # These are computed in the clear.
         return None
+    if node.primitive in _compat.RANDOM_PRIMITIVES or node.op in ("rng_bit_generator", "rng_uniform"):
+        return (
+            "draws random numbers from a key that is known only on SPU, where JAX's generators do not work",
+            "Draw them first, and pass them as a secret input. If the key may be public, close over it, and loop with "
+            "scan or fori_loop.",
+        )
     if has_secret_index(node):
         return "would give away its secret indices", "Use .at[].set, add, multiply, min or max, which we can hide."
     if node.op == "conv_general_dilated" and node.params["batch_group_count"] > 1:
@@ -97,6 +103,8 @@ def _problem(node: Node) -> tuple[str, str] | None:
             "is the gradient of a grouped convolution, which SPU cannot run",
             "Write the layer as one convolution for each group.",
         )
+    if node.op == "conv_general_dilated" and len(node.params["window_strides"]) > 2:
+        return "has more than two spatial axes, which SPU cannot run", "Write it as a sum of 2-D convolutions."
     if node.op in _MISSING:
         return "cannot run on SPU", _REMEDIES.get(node.op, _IN_THE_CLEAR)
     if node.is_secret and node.op not in _SAFE and not _is_safe_on_its_dtypes(node):

@@ -19,7 +19,9 @@ _LARGE = 1024
 
 
 def apply_identities(graph: Graph) -> Graph:
-    return rewrite(graph, _hyperbolic, _running_logsumexp, _sign_bit, _logical_shift, _narrow_integer)
+    return rewrite(
+        graph, _hyperbolic, _running_logsumexp, _sign_bit, _logical_shift, _narrow_integer, _grouped_convolution
+    )
 
 
 def _sinh(x: Array) -> Array:
@@ -81,6 +83,21 @@ def _logical_shift(builder: Builder, root: Node, x: Node, places: int) -> Node |
         return None
     shifted = inline_function(builder, lambda x: (x >> places) & (2 ** (width - places) - 1), x)[0] if places else x
     return builder.broadcast(shifted, root.shape)
+
+
+@rule(op("conv_general_dilated", var("x"), var("filters"), role="activation"))
+def _grouped_convolution(builder: Builder, root: Node, x: Node, filters: Node) -> Node | None:
+    """XLA would give the groups a third spatial axis, which SPU lacks. It treats depthwise ones otherwise."""
+    groups, (x_axes, filter_axes, result_axes) = root.params["feature_group_count"], root.params["dimension_numbers"]
+    if len(x.shape) != 4 or groups in (1, x.shape[x_axes[1]]):
+        return None
+
+    def group_by_group(x: Array, filters: Array) -> Array:
+        pairs = zip(jnp.split(x, groups, x_axes[1]), jnp.split(filters, groups, filter_axes[0]), strict=True)
+        parts = [root.primitive.bind(*pair, **root.params | {"feature_group_count": 1}) for pair in pairs]
+        return jnp.concatenate(parts, result_axes[1])
+
+    return inline_function(builder, group_by_group, x, filters)[0]
 
 
 _MAY_OVERFLOW = ("add", "sub", "neg", "mul", "shift_left", "dot_general", "reduce_sum", "cumsum", "integer_pow", "not")
