@@ -1,11 +1,13 @@
-"""Maxima by knockout, in which all matches of a round share their messages."""
+"""Maxima by rounds of comparisons, in which all comparisons of a round share their messages.
+
+Each round splits the rows into groups of two to four neighbours, and keeps the largest of each group.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,76 +15,110 @@ from mpc_approx.circuit.cost import Cost, price
 from mpc_approx.circuit.fixed import Fixed, concatenate
 from mpc_approx.circuit.together import together
 
+_LARGEST_GROUP = 4
+
 
 def maxima(blocks: Sequence[Fixed]) -> list[Fixed]:
     """The maximum along the last axis of each block, with that axis kept."""
     if not blocks[0].arithmetic.oblivious:
         return [block.map(lambda a: a.max(-1, keepdims=True)) for block in blocks]
-    return _knockout([list(blocks)])[0]
+    (values,) = _reduce([list(blocks)])
+    return values
 
 
 def first_maximum(x: Fixed) -> Fixed:
     """The index of the first maximum along the last axis."""
-    indices = x.constant(np.arange(x.shape[-1])).broadcast_to(x.shape)
-    return _knockout([[x], [indices]])[1][0].reshape(*x.shape[:-1])
+    all_indices = x.constant(np.arange(x.shape[-1])).broadcast_to(x.shape)
+    _, (indices,) = _reduce([[x], [all_indices]])
+    return indices.reshape(*x.shape[:-1])
 
 
-def _knockout(teams: list[list[Fixed]]) -> list[list[Fixed]]:
-    """Plays neighbours against each other. `teams[0]` decides, and the other teams follow its winners."""
-    rows = np.array([math.prod(block.shape[:-1]) for block in teams[0]])
-    while (widths := np.array([block.shape[-1] for block in teams[0]])).max() > 1:
-        size = _match_size(rows @ widths, widths.max())
-        playing = widths // size * size
-        lines = [
-            concatenate([block.slice(0, n).reshape(-1) for block, n in zip(team, playing.tolist(), strict=True) if n])
-            for team in teams
-        ]
-        lines, left = _play(lines, size), playing // size
-        # While no entry sits a round out, the winners are already in line for the next.
-        while (
-            np.all(playing == widths)
-            and left.max() > 1
-            and not np.any(left % (size := _match_size(rows @ left, left.max())))
-        ):
-            lines, left = _play(lines, size), left // size
-        ends = list(itertools.pairwise([0, *np.cumsum(rows * left).tolist()]))
-        teams = [
-            [_advance(block, n, line, *span) for block, n, span in zip(team, playing.tolist(), ends, strict=True)]
-            for team, line in zip(teams, lines, strict=True)
-        ]
-    return teams
+def _reduce(operands: list[list[Fixed]]) -> list[list[Fixed]]:
+    """Reduces each row of each block to one entry.
+
+    The first operand holds the values that are compared. Any others, such as indices, have blocks of the same shapes,
+    and keep their entries at the places where the values are kept.
+    """
+    rows = np.array([math.prod(block.shape[:-1]) for block in operands[0]])
+    widths = np.array([block.shape[-1] for block in operands[0]])
+    while widths.max() > 1:
+        size = _group_size(rows, widths)
+        grouped = widths // size * size  # The last few entries of a row may fill no group, and wait for the next round.
+        flat = _largest_of_groups([_flattened(blocks, grouped) for blocks in operands], size)
+        remaining = grouped // size
+        if np.array_equal(grouped, widths):
+            flat, remaining = _rounds_in_place(flat, rows, remaining)
+        operands = [_as_blocks(kept, remaining, blocks, grouped) for kept, blocks in zip(flat, operands, strict=True)]
+        widths = remaining + widths - grouped
+    return operands
 
 
-def _advance(block: Fixed, played: int, winners: Fixed, start: int, stop: int) -> Fixed:
-    """A block's winners, then its entries that had no match."""
-    won = [winners.slice(start, stop).reshape(*block.shape[:-1], -1)] if played else []
-    return concatenate(won + ([block.slice(played)] if played < block.shape[-1] else []))
+def _rounds_in_place(flat: list[Fixed], rows: np.ndarray, widths: np.ndarray) -> tuple[list[Fixed], np.ndarray]:
+    """While every row splits into whole groups, a round needs no cutting and joining, which keeps the program short."""
+    while widths.max() > 1:
+        size = _group_size(rows, widths)
+        if np.any(widths % size):
+            break
+        flat, widths = _largest_of_groups(flat, size), widths // size
+    return flat, widths
 
 
-def _play(lines: list[Fixed], size: int) -> list[Fixed]:
-    """The winner of each run of `size` entries. The earliest wins a tie."""
-    seats = [[line.slice(i, None, size) for i in range(size)] for line in lines]
-    pairs = list(itertools.combinations(range(size), 2))
-    later_wins = together(lambda a, b: a < b, *([seats[0][pair[side]] for pair in pairs] for side in (0, 1)))
-    outcomes = [
-        [bit if seat == j else 1 - bit for (i, j), bit in zip(pairs, later_wins, strict=True) if seat in (i, j)]
-        for seat in range(1, size)
-    ]
-    won, *others = zip(*outcomes, strict=True)
-    for factors in others:
-        won = tuple(together(lambda a, b: a * b, won, factors))
-    leads = [(entry - team[0]).relabelled(0) for team in seats for entry in team[1:]]
-    gains = iter(together(lambda bit, lead: bit * lead, won * len(seats), leads))
-    return [sum((next(gains).relabelled(team[0].degree) for _ in won), team[0]) for team in seats]
+def _flattened(blocks: Sequence[Fixed], widths: np.ndarray) -> Fixed:
+    """The first `widths` entries of each block's rows, end to end."""
+    pairs = zip(blocks, widths.tolist(), strict=True)
+    return concatenate([block.slice(0, width).reshape(-1) for block, width in pairs if width])
 
 
-def _match_size(entries: Any, width: Any) -> int:
-    """All-against-all matches take fewer rounds but more comparisons, which pays only for few entries."""
+def _as_blocks(kept: Fixed, widths: np.ndarray, before: Sequence[Fixed], grouped: np.ndarray) -> list[Fixed]:
+    """Cuts the kept entries back into rows, each followed by the entries that were in no group."""
+    blocks, start = [], 0
+    for block, width, first_ungrouped in zip(before, widths.tolist(), grouped.tolist(), strict=True):
+        *outer, old_width = block.shape
+        stop, parts = start + math.prod(outer) * width, []
+        if width:
+            parts.append(kept.slice(start, stop).reshape(*outer, width))
+        if first_ungrouped < old_width:
+            parts.append(block.slice(first_ungrouped))
+        blocks.append(concatenate(parts))
+        start = stop
+    return blocks
+
+
+def _largest_of_groups(operands: list[Fixed], size: int) -> list[Fixed]:
+    """For each run of `size` values, each operand's entry at the largest. The first wins a tie."""
+    members = [[operand.slice(place, None, size) for place in range(size)] for operand in operands]
+    is_largest = _is_largest(members[0])
+    # The result is the first member, plus its difference to the largest. Read as integers, any degrees can be stacked.
+    differences = [(member - group[0]).relabelled(0) for group in members for member in group[1:]]
+    changes = iter(together(Fixed.__mul__, is_largest * len(members), differences))
+    return [sum((next(changes).relabelled(first.degree) for _ in others), first) for first, *others in members]
+
+
+def _is_largest(values: list[Fixed]) -> list[Fixed]:
+    """For each of the values but the first: 1 where it is above all before it, and not below any after it."""
+    pairs = list(itertools.combinations(range(len(values)), 2))
+    rises = together(Fixed.__lt__, [values[i] for i, _ in pairs], [values[j] for _, j in pairs])
+    rises_to = dict(zip(pairs, rises, strict=True))
+
+    def beats(place: int, other: int) -> Fixed:
+        return rises_to[other, place] if other < place else 1 - rises_to[place, other]
+
+    wins = [[beats(place, other) for other in range(len(values)) if other != place] for place in range(1, len(values))]
+    first_wins, *later_wins = map(list, zip(*wins, strict=True))
+    all_won = first_wins
+    for factors in later_wins:
+        all_won = together(Fixed.__mul__, all_won, factors)
+    return all_won
+
+
+def _group_size(rows: np.ndarray, widths: np.ndarray) -> int:
+    """Comparing all pairs of a larger group takes fewer rounds but more bytes, which pays only for few entries."""
+    entries, width = int(rows @ widths), int(widths.max())
 
     def weight_per_halving(size: int) -> float:
         comparisons = (price("compare") + price("convert_bit")).stacked(math.comb(size, 2))
-        match: Cost = comparisons + price("multiply").stacked(size - 1).repeated(size - 1)
+        group: Cost = comparisons + price("multiply").stacked(size - 1).repeated(size - 1)
         rounds = math.ceil(math.log(width, size) - 1e-9)
-        return Cost(match.bytes * entries / (size - 1) / 2, match.messages * rounds / math.log2(width)).weight
+        return Cost(group.bytes * entries / (size - 1) / 2, group.messages * rounds / math.log2(width)).weight
 
-    return min(range(2, min(width, 4) + 1), key=weight_per_halving)
+    return min(range(2, min(width, _LARGEST_GROUP) + 1), key=weight_per_halving)
