@@ -16,8 +16,22 @@ class UnsupportedError(UsageError):
         self.operation, self.layer, self.problem, self.remedy = operation, layer, problem, remedy
 
     def __str__(self) -> str:
-        place = f"in {self.layer!r}" if self.layer else "at the top level"
-        return f"The operation {self.operation} {place} {self.problem}. {self.remedy}"
+        return f"The operation {self.operation} {_place(self.layer)} {self.problem}. {self.remedy}"
+
+
+class RangeError(UsageError):
+    """The weights cannot be proven to keep a value within the range of a narrow circuit."""
+
+    def __init__(self, what: str, layer: str) -> None:
+        super().__init__(what, layer)
+        self.what, self.layer = what, layer
+
+    def __str__(self) -> str:
+        return (
+            f"These weights are too large to prove that {self.what} {_place(self.layer)} stays within the range of our "
+            "narrow circuits. Use the wide ones, which are as accurate but send more: pass policy=Policy(wide=True), "
+            "or in a cluster file set wide = true."
+        )
 
 
 class RunError(RuntimeError):
@@ -26,6 +40,10 @@ class RunError(RuntimeError):
 
 class ApproximationWarning(UserWarning):
     """`approximate()` did not do what the caller probably expects."""
+
+
+def _place(layer: str) -> str:
+    return f"in {layer!r}" if layer else "at the top level"
 
 
 def require_choice(what: str, value: object, choices: Collection[object]) -> None:

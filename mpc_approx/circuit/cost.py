@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 # Where a kernel can trade bytes for messages, it pays up to this many bytes to save one.
 BYTES_PER_MESSAGE = 5000
+_SECONDS_OF_WORK_PER_BYTE = 5e-9
 # SPU turns this many bits of a word into an integer by oblivious transfer, and more with a Boolean adder.
 MAX_BITS_BY_TRANSFER = 8
 
@@ -75,5 +77,10 @@ class Network:
         """Time on the wire: each of three parties sends a third, and each message waits half a round trip."""
         return cost.bytes / 3 * 8 / self.bits_per_second + cost.messages * self.round_trip_seconds / 2
 
+    def total_seconds(self, cost: Cost) -> float:
+        """The same with the parties' own work, by which the compiler chooses between forms of a kernel."""
+        return self.seconds(cost) + cost.weight * _SECONDS_OF_WORK_PER_BYTE
 
+
+LOCAL = Network(math.inf, 0.0)
 NETWORKS = {"lan": Network(5e9, 0.4e-3), "wan": Network(400e6, 40e-3)}
