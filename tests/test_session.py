@@ -1,10 +1,12 @@
 import concurrent.futures
 import errno
 import gc
+import itertools
 import os
 import tempfile
 import weakref
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
@@ -12,6 +14,7 @@ import pytest
 
 from mpc_approx import RunError, Session, UsageError, layers
 from mpc_approx.circuit.settings import SpuSettings
+from mpc_approx.runtime import compilation
 from mpc_approx.runtime.compilation import SpuProgram
 
 X = np.arange(4, dtype=np.float32)
@@ -116,6 +119,17 @@ def test_a_dropped_program_is_freed(spu):
     gc.collect()
     assert reference() is None
     assert name in session._garbage
+
+
+def test_traces_of_old_shapes_do_not_pile_up(monkeypatch):
+    traced = []
+    function = jax.jit(lambda x: traced.append(x.shape) or -x)
+    monkeypatch.setattr(compilation, "_traced", itertools.count(compilation._PROGRAMS_BETWEEN_CLEARINGS - 2))
+    counts = []
+    for _ in range(3):
+        SpuProgram(SpuSettings(), function, [X], [False])
+        counts.append(len(traced))
+    assert counts == [1, 1, 2]
 
 
 def test_a_full_disk_gets_a_plain_message(monkeypatch):

@@ -17,7 +17,6 @@ import jax
 import numpy as np
 
 import mpc_approx
-from mpc_approx.inference.decoding import Decoder, Job
 
 PROMPT = "w11 w52 w33 w24 w45"
 
@@ -71,7 +70,7 @@ def main(cluster, weights):
 
     model = mpc_approx.load(weights)
     ids = model.encode(PROMPT)
-    shared = mpc_approx.prepare(Decoder(model, Job(1, len(ids), 1)).first, model.weights, ids[None], None, None).weights
+    shared = mpc_approx.prepare_generation(model, len(ids), 1).derive(model.weights)
     secrets = {
         "prompt": [PROMPT.encode(), json.dumps(ids.tolist()).encode(), *encodings(ids)],
         "weights": [form for array in jax.tree.leaves((model.weights, shared)) for form in encodings(array, 2**18)],

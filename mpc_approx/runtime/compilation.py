@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
 import re
 import subprocess
@@ -26,6 +27,10 @@ from mpc_approx.circuit.settings import SpuSettings
 from mpc_approx.errors import RunError, spu_reason
 from mpc_approx.runtime import cache, scratch, spu_compiler
 from mpc_approx.support import spu_audit
+
+# Clearing makes the user's own jitted functions compile again, so it is rare.
+_PROGRAMS_BETWEEN_CLEARINGS = 128
+_traced = itertools.count(1)
 
 
 class SpuProgram:
@@ -46,6 +51,7 @@ class SpuProgram:
         self, settings: SpuSettings, function: Callable[..., Any], arguments: Sequence[Any], public: Sequence[bool]
     ) -> None:
         self.settings, self.inputs, self.public = settings, jax.tree.leaves(arguments), tuple(public)
+        _bound_jaxs_caches()
         hlo, self.result = _compat.lower_for_spu(function, arguments)
         options = ["".join("p" if flag else "s" for flag in public), *_switches(settings)]
         self._entry = cache.Entry(_identity(hlo, options))
@@ -70,7 +76,10 @@ class SpuProgram:
         return hashlib.sha256(self.text.encode()).hexdigest()
 
 
-Compilation = SpuProgram
+def _bound_jaxs_caches() -> None:
+    """JAX keeps a megabyte or two of traces for each new shape, for ever. A service would grow without end."""
+    if next(_traced) % _PROGRAMS_BETWEEN_CLEARINGS == 0:
+        jax.clear_caches()
 
 
 def _switches(settings: SpuSettings) -> list[str]:

@@ -28,7 +28,7 @@ from mpc_approx.circuit.cost import Cost
 from mpc_approx.circuit.format import Format
 from mpc_approx.circuit.settings import SpuSettings
 from mpc_approx.errors import RunError, UsageError, require_choice
-from mpc_approx.runtime import encoding, scratch
+from mpc_approx.runtime import encoding, memory, scratch
 from mpc_approx.runtime.cluster import ROLES, Cluster
 from mpc_approx.runtime.compilation import SpuProgram
 from mpc_approx.support.arrays import dtype_on_spu
@@ -139,7 +139,7 @@ class Session:
 
     def expect(self, elements: int) -> None:
         """Lets the child get memory ready for this many shared values, while we do other things."""
-        self._post("reserve", elements * len(self.roles) * self.settings.format.ring_bits / 4)
+        self._post("reserve", elements * len(self.roles) * memory.bytes_per_element(self.settings))
 
     def share_each(self, arrays: Iterable[Any], source: str, public: bool = False) -> list[Shared]:
         """As `share`, for arrays that are made one at a time. If one is refused, none is shared."""

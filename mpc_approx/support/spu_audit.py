@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpc_approx.errors import UsageError
 
@@ -39,18 +39,26 @@ _SECRET_READ = (
     f"reads at a secret index, which gives away most of the index. {_USE_THE_REWRITES}, or multiply by a one-hot"
 )
 _SECRET_WRITE = f"writes at a secret index, which SPU would open. {_USE_THE_REWRITES}, or use `jnp.where`"
+_OPENS_COMPARISONS = f"opens comparisons of secrets, which show their ties. {_USE_THE_REWRITES}, or slice `jnp.sort`"
 _OPENS = "opens a secret to every party. Return the value instead, and reveal it to its receiver alone"
 
 
-# For each operation that is safe on public values: where its operands that must be public start, and why.
+class _Condition(NamedTuple):
+    """An operation is safe only if its operands from `first_public` on are public. Otherwise it does `harm`."""
+
+    first_public: int
+    harm: str
+
+
 _SAFE_ON_PUBLIC = {
-    "pphlo.dynamic_slice": (1, _SECRET_READ),
-    "spu.gather": (1, _SECRET_READ),
-    # With a secret first index SPU compares every position. With a public one, it opens the other indices.
-    "pphlo.dynamic_update_slice": (3, _SECRET_WRITE),
-    "mhlo.topk": (0, f"opens comparisons of secrets, which show their ties. {_USE_THE_REWRITES}, or slice `jnp.sort`"),
-    "spu.reveal": (0, _OPENS),
-    "spu.dbg_print": (0, _OPENS),
+    "pphlo.dynamic_slice": _Condition(1, _SECRET_READ),
+    "spu.gather": _Condition(1, _SECRET_READ),
+    # The operands are the array, the update and the indices. If the first index is secret, SPU compares it with every
+    # position. If it is public, even only at run time, SPU opens the others.
+    "pphlo.dynamic_update_slice": _Condition(3, _SECRET_WRITE),
+    "mhlo.topk": _Condition(0, _OPENS_COMPARISONS),
+    "spu.reveal": _Condition(0, _OPENS),
+    "spu.dbg_print": _Condition(0, _OPENS),
 }
 
 # One step of the program, at any depth: its operation, the function that it calls if any, and the rest of its line.
@@ -86,9 +94,9 @@ def _objection(name: str, rest: str) -> str | None:
     """What is wrong with a step, which ends in `: (operand types) -> result types` unless all have one type."""
     operands, arrow, results = rest.rpartition(" : ")[2].partition(" -> ")
     if name in _SAFE_ON_PUBLIC:
-        first_public, reason = _SAFE_ON_PUBLIC[name]
+        first_public, harm = _SAFE_ON_PUBLIC[name]
         must_be_public = operands.split(", ")[first_public:] if arrow else [operands]
-        return reason if any(_SECRET in operand for operand in must_be_public) else None
+        return harm if any(_SECRET in operand for operand in must_be_public) else None
     if name not in _SAFE:
         return "is not known to keep secrets. Write the function without it"
     if arrow and _SECRET in operands and _SECRET not in results and name not in {"func.func", *_IGNORE_VALUES}:
