@@ -19,7 +19,7 @@ from mpc_approx.fits.piecewise import as_floating
 from mpc_approx.kernels.activation import Activation, SoftCap
 from mpc_approx.kernels.elementwise import Divide
 from mpc_approx.kernels.log_softmax import LogSoftmax
-from mpc_approx.kernels.powers import Power
+from mpc_approx.kernels.powers import BoundedPower
 from mpc_approx.kernels.rows import Axes
 from mpc_approx.kernels.softmax import Softmax
 from mpc_approx.kernels.softmax_axes import apply_softmax
@@ -95,7 +95,7 @@ def _power(function: str, x: Array, domain: tuple[float, float]) -> Array:
     low, high = domain
     if not 2.0**-18 <= low < high <= 2.0**26:
         raise UsageError(f"The domain must run from low to high within [2^-18, 2^26], not {domain}.")
-    return Power(function, math.floor(math.log2(low)), math.ceil(math.log2(high)), choice="default")(as_floating(x))
+    return BoundedPower(function, math.floor(math.log2(low)), math.ceil(math.log2(high)), choice="default")(as_floating(x))
 
 
 def swiglu(x: Array, y: Array | None = None) -> Array:
