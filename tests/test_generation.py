@@ -1,8 +1,10 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
 
+import cloudpickle
 import jax
 import models_for_tests
 import numpy as np
@@ -13,11 +15,26 @@ import transformers
 from scipy import special, stats
 
 import mpc_approx
-from mpc_approx.inference.decoding import Decoder, Job
-from mpc_approx.inference.generation import make_request
+from mpc_approx import UsageError
+from mpc_approx.inference import sampling
+from mpc_approx.inference.constraints import Constraints, Text
+from mpc_approx.inference.decoding import Decoder
+from mpc_approx.inference.request import Job, make_request
 from mpc_approx.runtime import memory
 
 PROMPTS = ["w1 w2 w3 w4", "w9", "w5 w40"]
+
+
+@pytest.fixture
+def demanding(tiny_gpt2, tmp_path):
+    """Loads the tiny GPT-2 with these settings in its generation_config.json."""
+
+    def load(**settings):
+        shutil.copytree(tiny_gpt2, tmp_path / "demanding", dirs_exist_ok=True)
+        models_for_tests.edit_json(tmp_path / "demanding" / "generation_config.json", **settings)
+        return mpc_approx.load(tmp_path / "demanding")
+
+    return load
 
 
 def test_distilgpt2_through_the_command(cli):
@@ -74,10 +91,9 @@ def test_the_encoders_output_is_projected_once(tmp_path):
     assert projections(step) == 0
 
 
-def test_reuse_streaming_and_the_end_of_a_text(tiny_gpt2, spu, monkeypatch):
-    model = mpc_approx.load(tiny_gpt2)
-    exact, _ = models_for_tests.exact_greedy(model, "w1 w2", 4)
-    model.generation_config["eos_token_id"] = exact[1]
+def test_reuse_streaming_and_the_end_of_a_text(tiny_gpt2, demanding, spu, monkeypatch):
+    exact, _ = models_for_tests.exact_greedy(mpc_approx.load(tiny_gpt2), "w1 w2", 4)
+    model = demanding(eos_token_id=[exact[1], 0])  # config.json lists only 0.
     ending = exact[: exact.index(exact[1]) + 1]
     generator, revealed, streamed = mpc_approx.Generator(model, session=spu.session), [], []
     reveal = spu.session.reveal
@@ -114,6 +130,89 @@ def test_sampled_tokens_follow_the_distribution(tiny_gpt2, spu, top_k):
     assert stats.chisquare(observed, expected).pvalue > 0.001
 
 
+@pytest.mark.parametrize("top_k", [0, 5])
+def test_top_p_keeps_exactly_the_nucleus(spu, random, top_k):
+    """Each row's noise favours another token so much that it wins if, and only if, it is in the nucleus."""
+    probabilities, temperature = np.array([0.05, 0.3, 0.02, 0.15, 0.38, 0.1]), 0.5
+    logits = np.tile(temperature * np.log(probabilities) - 80, (top_k or 6, 1)).astype(np.float32)
+    job = Job(len(logits), 1, 1, sampled=True, top_k=top_k, nucleus=True)
+    noise = sampling.draw(job, 6, temperature, 0.75, random)._replace(gumbel=100 * np.eye(len(logits), dtype="f"))
+    choose = mpc_approx.approximate()(lambda logits, noise: sampling.choose(logits, top_k, noise))
+    assert spu(choose, logits, noise).tolist() == ([4, 1, 3, 4, 4] if top_k else [4, 1, 4, 3, 4, 4])
+
+
+def test_constraints_on_spu(spu, random):
+    ids = np.array([[0, 0, 0, 5, 69, 5], [7, 8, 3, 7, 9, 7], [0, 0, 0, 0, 0, 4]], np.int32)
+    mask, logits = (ids > 0).astype(np.int32), random.normal(0, 3, (3, 70)).astype(np.float32)
+    text = Text(ids, mask, mask.sum(1, keepdims=True), np.array([[0], [2], [0]], np.int32))
+    constraints = Constraints(
+        eos_token_id=(1, 2),
+        suppress_tokens=(10,),
+        begin_suppress_tokens=(11,),
+        bad_words_ids=((12,),),
+        forced_bos_token_id=20,
+        forced_eos_token_id=(1,),
+        min_length=4,
+        repetition_penalty=2.0,
+        no_repeat_ngram_size=2,
+    )
+
+    def constrain(logits, text, token):
+        return constraints.adjust(logits, text), constraints.force(token, text, tokens=3)
+
+    adjusted, forced = spu(mpc_approx.approximate()(constrain), logits, text, np.full(3, 30, np.int32))
+    banned = adjusted < -1000
+    assert [np.flatnonzero(row).tolist() for row in banned] == [
+        [1, 2, 10, 11, 12, 69],
+        [8, 9, 10, 12],
+        [1, 2, 10, 11, 12],
+    ]
+    seen = np.array([np.isin(np.arange(70), row[row > 0]) for row in ids])
+    wanted = np.where(seen, np.minimum(logits * 2, logits / 2), logits)
+    np.testing.assert_allclose(adjusted[~banned], wanted[~banned], atol=1e-3)
+    assert forced.tolist() == [30, 1, 20]
+
+
+def test_methods_that_we_lack_are_named_and_can_be_ignored(demanding):
+    model = demanding(num_beams=4, bad_words_ids=[[3], [4, 5]], min_p=0.1, top_k=5, top_p=0.5)
+    with pytest.raises(UsageError, match=r"num_beams=4, bad_words_ids=\[\[4, 5.*--ignore num_beams --ignore bad_"):
+        make_request(model, "w1")
+    ignore = ["num_beams", "bad_words_ids"]
+    assert make_request(model, "w1", 2, ignore=ignore).job == Job(1, 1, 2)
+    with pytest.raises(UsageError, match="min_p"):
+        make_request(model, "w1", temperature=1, ignore=ignore)
+
+    sampled = make_request(model, "w1", temperature=1, ignore=[*ignore, "min_p"])
+    assert (sampled.job.top_k, sampled.top_p) == (5, 0.5)
+    unlimited = make_request(model, "w1", temperature=1, top_k=0, top_p=1, ignore=[*ignore, "min_p"])
+    assert (unlimited.job.top_k, unlimited.job.nucleus) == (0, False)
+
+
+def test_a_conversation_is_one_prompt(tiny_gpt2):
+    model, messages = mpc_approx.load(tiny_gpt2), [{"role": "user", "content": "w7"}] * 3
+    model.tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    one, several = make_request(model, messages), make_request(model, [messages, "w1"])
+    assert (one.is_batch, one.ids.tolist()) == (False, [[9, 9, 9]])
+    assert (several.is_batch, several.ids.tolist()) == (True, [[9, 9, 9], [0, 0, 3]])
+    for wrong in messages[0], None, b"w1", [3, 4]:
+        with pytest.raises(UsageError, match="a text or a list of messages"):
+            make_request(model, wrong)
+
+
+def test_generation_for_a_device_of_ones_own(tiny_gpt2):
+    model = mpc_approx.load(tiny_gpt2)
+    weights = model.weights
+    pickled = cloudpickle.dumps(mpc_approx.prepare_generation(model, 2, 3))
+    assert not any(x.tobytes()[:32] in pickled for x in jax.tree.leaves(weights))
+
+    generation = cloudpickle.loads(pickled)
+    shared = generation.derive(weights)
+    states, step = [jax.jit(generation.first)(shared, model.encode("w1 w2")[None])], jax.jit(generation.step)
+    for place in generation.places:
+        states.append(step(shared, states[-1], place))
+    models_for_tests.assert_same_but_for_near_ties(model, "w1 w2", [int(state["token"][0]) for state in states], 3)
+
+
 def test_a_continuation_keeps_its_first_space_under_sentencepiece(tiny_gpt2):
     model = mpc_approx.load(tiny_gpt2)
     pieces = tokenizers.SentencePieceBPETokenizer()
@@ -136,6 +235,9 @@ def test_padding_hides_the_length(tiny_gpt2):
         (["w1", "--tokens", 0], "at least 1"),
         (["w1 w2", "--pad-to", 1], "pad_to"),
         (["w1", "--top-k", 3], "temperature"),
+        (["w1", "--top-p", 0.5], "temperature"),
+        (["w1", "--temperature", 1, "--top-p", 0], "above 0"),
+        (["w1", "--ignore", "eos_token_id"], "Unknown setting to ignore"),
         (["w1", "--policy", "fastest"], "neither a preset"),
         (["w1", "--model", "./no/such/model"], "Cannot load the model"),
     ],
@@ -148,7 +250,7 @@ def test_refusals(cli, tiny_gpt2, arguments, message):
 
 def test_a_model_that_will_not_fit_is_refused_before_its_weights_are_read(cli, tiny_gpt2, monkeypatch):
     monkeypatch.setattr(memory, "available", lambda: 2**28)
-    monkeypatch.setattr(mpc_approx.models.checkpoint, "read", None)
+    monkeypatch.setattr(mpc_approx.models.tensors, "read", None)
     status, _, err = cli("generate", "w1", "--model", tiny_gpt2)
     assert status == 2
     assert "GiB of memory" in err
