@@ -27,7 +27,7 @@ RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(4, 16, 8)).astype(np.float32)
 WEIGHTS = {
     name: RANDOM.normal(size=shape).astype(np.float32) / 2
-    for name, shape in {"w": (8, 12), "b": (12,), "scale": (8,), "shift": (8,)}.items()
+    for name, shape in {"w": (8, 12), "b": (12,), "scale": (8,), "shift": (8,), "layers": (4, 8, 8)}.items()
 }
 
 
@@ -35,7 +35,22 @@ def scores(x):
     return jnp.einsum("hqd,hkd->hqk", x / 4, x[:, ::-1])
 
 
+def residual_stream(p, x):
+    for w in p["layers"]:
+        x = x + (layers.layer_norm(x) @ w + p["shift"])
+    return layers.layer_norm(x)
+
+
+def batch_norms(p, x):
+    for w in p["layers"][:2]:
+        y = jax.lax.conv_general_dilated(x, w[None], (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
+        x = jnp.maximum((y - p["shift"]) * jax.lax.rsqrt(p["scale"] ** 2 + 1), 0)
+    return x
+
+
 CASES = {
+    "centre_residual_streams": (residual_stream, "messages"),
+    "fold_batch_norms": (batch_norms, "bytes"),
     "fold_norm_scales": (lambda p, x: jax.nn.gelu(layers.layer_norm(x, p["scale"], p["shift"]) @ p["w"]), "bytes"),
     "fold_activation_gains": (lambda p, x: jax.nn.gelu(layers.layer_norm(x) @ p["w"] + p["b"]), "bytes"),
     "fuse_activations": (lambda p, x: jax.nn.gelu(x @ p["w"] + p["b"]), "bytes"),

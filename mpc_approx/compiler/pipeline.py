@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 
 from mpc_approx.compiler.audit import audit
 from mpc_approx.compiler.graph import Graph
+from mpc_approx.compiler.passes.batch_norm import fold_batch_norms
 from mpc_approx.compiler.passes.bits import convert_bits_safely
+from mpc_approx.compiler.passes.centre import centre_residual_streams
 from mpc_approx.compiler.passes.choose import choose, stays_a_kernel
 from mpc_approx.compiler.passes.constants import exact_constants, invert_known_divisors
 from mpc_approx.compiler.passes.fold_weights import fold_activation_gains, fold_norm_scales
@@ -42,6 +44,8 @@ _PRIMITIVES: tuple[Rewrite, ...] = (
 # These follow the policy's choices, and `Policy(rewrites=False)` leaves them out. Folding and constants
 # come before pruning, which depends on shapes, so that all shapes are treated alike and can share their weights.
 REWRITES: tuple[Rewrite, ...] = (
+    centre_residual_streams,
+    fold_batch_norms,
     fold_norm_scales,
     fold_activation_gains,
     fuse_activations,

@@ -19,7 +19,7 @@ _WHOLE_BITS = 30
 
 @dataclass(frozen=True)
 class Scale(Kernel):
-    """factor·x. A small factor keeps its digits, and a whole one is free and lets the result fill the ring."""
+    """factor·x. A small factor keeps its digits, a large one lets the result fill the ring, and a whole one is free."""
 
     factor: float
     mixed_axes = 0
@@ -32,6 +32,9 @@ class Scale(Kernel):
         return x * self.factor
 
     def circuit(self, x: Fixed) -> Fixed:
+        if 1 < abs(self.factor) < 2**_WHOLE_BITS and self.factor != round(self.factor):
+            # Only the fraction's product is truncated, so only that is limited to 2^26.
+            return x * round(self.factor) + (x * (self.factor - round(self.factor))).truncated
         for step in encodable_factors(self.factor):
             x = x * step
         return x

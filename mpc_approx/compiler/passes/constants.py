@@ -40,7 +40,8 @@ def reciprocal(builder: Builder, x: Node) -> Node:
 
 @rule(_X * scalar("factor"))
 def _times_number(builder: Builder, root: Node, x: Node, factor: float) -> Node | None:
-    if not math.isfinite(factor) or not (factor.is_integer() or abs(factor) < SMALL_FACTOR):
+    is_moderate = SMALL_FACTOR <= abs(factor) <= 1 / SMALL_FACTOR
+    if not math.isfinite(factor) or (is_moderate and not factor.is_integer()):
         return None
     return builder.broadcast(builder.kernel(Scale(factor), x), root.shape)
 

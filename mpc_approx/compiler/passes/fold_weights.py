@@ -90,7 +90,7 @@ def _fold_gain(builder: Builder, graph: Graph, original: Node, root: Node, x: No
     dense = original.inputs[0]
     while inner := _inside_bias(dense):
         dense = inner
-    if not _DENSE_ON_ROWS.match(dense) or _activation(graph, dense) is not original or _is_tied(graph, dense.inputs[1]):
+    if not _DENSE_ON_ROWS.match(dense) or _activation(graph, dense) is not original or is_tied(graph, dense.inputs[1]):
         return None
     gain, *other_gains = {piece.gain for piece in root.kernel.fit.pieces}
     if other_gains or not _SMALLEST_GAIN <= gain < 1:
@@ -129,7 +129,7 @@ def _activation(graph: Graph, node: Node) -> Node | None:
 
 
 def _can_take_a_scale(graph: Graph, node: Node) -> bool:
-    return bool(_DENSE.match(node)) and not _is_tied(graph, node.inputs[1]) and _feeds_an_approximation(graph, node)
+    return bool(_DENSE.match(node)) and not is_tied(graph, node.inputs[1]) and _feeds_an_approximation(graph, node)
 
 
 def _feeds_an_approximation(graph: Graph, dense: Node) -> bool:
@@ -146,7 +146,7 @@ def _feeds_an_approximation(graph: Graph, dense: Node) -> bool:
     return False
 
 
-def _is_tied(graph: Graph, matrix: Node) -> bool:
+def is_tied(graph: Graph, matrix: Node) -> bool:
     """Whether the matrix, in any layout, also serves something else. To change it would be to share it twice."""
 
     def reads_it_on_spu(reader: Node | None) -> bool:  # A folded bias reads it too, but on the owner's side.

@@ -20,7 +20,7 @@ _LARGEST_POWER = 8
 
 
 def simplify(graph: Graph) -> Graph:
-    return rewrite(graph, *_LAYOUT, *_ARITHMETIC, *_INDEXING, repeat=True)
+    return rewrite(graph, *_LAYOUT, *_ARITHMETIC, _product_without_a_sum, *_INDEXING, repeat=True)
 
 
 def scaled(node: Node) -> tuple[Node, float]:
@@ -111,6 +111,17 @@ def _divide_by_number(builder: Builder, root: Node, x: Node, divisor: float) -> 
 def _merge_factors(builder: Builder, root: Node, x: Node, factor: float, more: float) -> Node | None:
     """One product is cheaper than two, and x·1e-6·1e6 keeps its digits."""
     return builder.broadcast(builder.times(x, factor * more), root.shape) if _is_normal(factor * more, root) else None
+
+
+@rule(either(op("dot_general", _X, scalar("factor")), op("dot_general", scalar("factor"), _X)))
+def _product_without_a_sum(builder: Builder, root: Node, x: Node, factor: float) -> Node | None:
+    """An `einsum` that only multiplies by equal numbers, as BERT does with its mask of heads."""
+    summed, stacked = root.params["dimension_numbers"]
+    if summed[0] or x.size != root.size or x.dtype != root.dtype:
+        return None
+    first = stacked[root.inputs.index(x)]
+    moved = builder.transpose(x, [*first, *(axis for axis in range(len(x.shape)) if axis not in first)])
+    return builder.times(builder.reshape(moved, root.shape), factor)
 
 
 def _is_normal(factor: float, node: Node) -> bool:
