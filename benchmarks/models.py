@@ -1,6 +1,7 @@
 """Whole models beside the peers, each run in a fresh process.
 
     python -m benchmarks.models gpt2:7+10 gpt2:32+1 --recipes ours best
+    python -m benchmarks.models gpt2:7+10 smollm2:7+10 --recipes ours --route torch
 
 A job is model:prompt+tokens, optionally ×batch as in gpt2:7+10x4, or one of distilbert, bert and vit. A recipe with
 "+tuned" gets the allocator and thread settings that our own runtime uses.
@@ -32,7 +33,7 @@ PROMPT = "I enjoy walking with my cute dog"
 
 def prompt_of(model, length):
     """The usual prompt, repeated and cut to this many tokens."""
-    if model.config.is_encoder_decoder:
+    if not model.writer.continues_prompt:
         return "Translate to German: " + PROMPT + "."
     return model.decode(model.tokenizer(" ".join([PROMPT] * length), verbose=False)["input_ids"][:length])
 
@@ -52,16 +53,17 @@ def classification(key, model):
     return lambda weights, ids, mask: model(weights, ids, mask).logits[:, place].argmax(-1), [ids, mask]
 
 
-def measure(job, recipe):
+def measure(job, recipe, route):
     import mpc_approx
     from benchmarks import peers, stock
 
     key, length, tokens, batch = re.fullmatch(r"([\w-]+)(?::(\d+)\+(\d+)(?:x(\d+))?)?", job).groups()
-    model = mpc_approx.load(NAMES[key])
+    model = mpc_approx.load(NAMES[key], route=route)
+    on_flax = mpc_approx.load(NAMES[key]) if model.route == "torch" and tokens else model  # Gives the exact tokens.
     weights = model.weights  # Reading the checkpoint is not counted, for anyone.
     if tokens:
         prompts = [prompt_of(model, int(length))] * int(batch or 1)
-        function = peers.greedy(model, int(tokens), recipe == "ours" or peers.RECIPES[recipe][4])
+        function = peers.greedy(on_flax, int(tokens), recipe == "ours" or peers.RECIPES[recipe][4])
         inputs = [np.stack([model.encode(prompt) for prompt in prompts])]
     else:
         function, inputs = classification(key, model)
@@ -85,7 +87,7 @@ def measure(job, recipe):
             "setup_seconds": time.perf_counter() - began - session.seconds,
         }
     print("measured", flush=True)
-    exact = np.asarray(function(weights, *inputs)).tolist()
+    exact = np.asarray(function(on_flax.weights, *inputs)).tolist()
     result = np.asarray(result).tolist()
     same = all(
         np.array_equal(row, np.ravel(wanted)[: np.size(row)].reshape(np.shape(row)))
@@ -94,12 +96,13 @@ def measure(job, recipe):
     print(json.dumps(figures | {"same_as_exact": same, "result": result}))
 
 
-def in_fresh_process(job, recipe):
+def in_fresh_process(job, recipe, route="auto"):
     from mpc_approx.runtime.session import tuned_environment
 
     # A virtual machine gets slow first access to memory that has lain free, which would count against the first recipe.
     np.ones(min(9 * 2**30, psutil.virtual_memory().available // 2), np.uint8)
-    command = [sys.executable, "-m", "benchmarks.models", job, "--child", recipe.removesuffix("+tuned")]
+    command = [sys.executable, "-m", "benchmarks.models", job, "--route", route]
+    command += ["--child", recipe.removesuffix("+tuned")]
     environment = tuned_environment(3) if recipe.endswith("+tuned") else None
     with psutil.Popen(command, stdout=subprocess.PIPE, env=environment) as child:
         os.set_blocking(child.stdout.fileno(), False)
@@ -118,17 +121,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("jobs", nargs="*", default=["gpt2:7+10", "gpt2:32+1", "gpt2:128+1"])
     parser.add_argument("--recipes", nargs="+", default=["ours", "best"], help="ours, best, puma, tutorial or stock")
+    parser.add_argument("--route", default="auto", choices=("auto", "flax", "torch"), help="as for mpc_approx.load")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.route == "torch" and not arguments.child and arguments.recipes != ["ours"]:
+        parser.error("The peers run only on Flax. Add --recipes ours.")
     if arguments.child:
-        return measure(arguments.jobs[0], arguments.child)
+        return measure(arguments.jobs[0], arguments.child, arguments.route)
     print(
         "| Job | Recipe | MB | Messages | Run s | Set-up s | "
         "Peak GiB | Same as exact |\n|---|---|--:|--:|--:|--:|--:|---|"
     )
     for job in arguments.jobs:
         for recipe in arguments.recipes:
-            row = in_fresh_process(job, recipe)
+            row = in_fresh_process(job, recipe, arguments.route)
             cells = (
                 "failed"
                 if row is None

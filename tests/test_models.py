@@ -234,6 +234,22 @@ def test_a_revision_picks_the_files(pytorch_llama, tmp_path_factory, monkeypatch
         mpc_approx.load(folder, revision=commit)
 
 
+def test_a_sentence_encoder_has_no_head_whatever_its_configuration_says(tmp_path):
+    models_for_tests.save(tmp_path, "BertForMaskedLM", num_hidden_layers=1)
+    (tmp_path / "1_Pooling").mkdir()
+    for name in "sentence_bert_config.json", "1_Pooling/config.json":
+        edit_json(tmp_path / name)
+    model = mpc_approx.load(tmp_path)
+    assert not model.gives_logits
+    assert jax.eval_shape(model.forward, model.shapes, model.example_inputs(5)).shape == (1, 5, 32)
+
+
+def test_weights_that_are_first_read_while_tracing_stay_secret(tiny_gpt2):
+    model = mpc_approx.load(tiny_gpt2)
+    with pytest.raises(UsageError, match="not among its arguments"):
+        mpc_approx.prepare(lambda _, ids: model.logits(model.weights, ids), {}, IDS)
+
+
 def test_input_past_the_last_position_is_refused(tmp_path):
     model = mpc_approx.load(models_for_tests.save(tmp_path, "BertForMaskedLM", num_hidden_layers=1))
     assert jax.eval_shape(model.logits, model.shapes, np.ones((1, 48), np.int32)).shape == (1, 48, 64)

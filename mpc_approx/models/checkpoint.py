@@ -92,10 +92,20 @@ class Checkpoint:
 
     def read_config(self) -> PretrainedConfig | None:
         config = configuration.read(self.home_of("config.json"))
-        if config is not None and self.adapter:
+        if config is None:
+            return None
+        if self.adapter:
             self.adapter.choose_head(config)
             self.adapter.untie(config)
+        elif any(name.endswith("ForMaskedLM") for name in config.architectures or ()) and self._is_sentence_encoder():
+            from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+            config.architectures = [MODEL_MAPPING_NAMES[config.model_type]]
         return config
+
+    def _is_sentence_encoder(self) -> bool:
+        """sentence-transformers saves only a model's body, but may leave the name of the class that it came from."""
+        return bool(self.repository.find("sentence_bert_config.json") and self.repository.find("1_Pooling/config.json"))
 
     @functools.cached_property
     def weights_home(self) -> Repository:

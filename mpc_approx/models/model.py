@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from mpc_approx.compiler.tracing import secrecy
 from mpc_approx.errors import UsageError, require_choice
 from mpc_approx.models import layouts, ports, reference, samples, text
 from mpc_approx.models.backend import Backend, Weights
@@ -224,7 +225,8 @@ class Model:
         tensors = self._private.read_weights(self.config, self.backend.expected)
         if self._private != self._public:
             self._private.require_same_settings(self.config)
-        return self.backend.arrange(tensors)
+        # Read while a function is traced, they would otherwise pass for tables that it has computed.
+        return secrecy.secret(self.backend.arrange(tensors))
 
     # Running it.
 
