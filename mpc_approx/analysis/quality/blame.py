@@ -127,6 +127,7 @@ def _compare(node: Node, operands: list[np.ndarray], result: np.ndarray, format:
     decisive = operands[-1] if node.op in ("div", "rem") else operands[0]
     is_elementwise = node.op in clear.ELEMENTWISE or decisive.shape == got.shape
     operand = np.broadcast_to(decisive, got.shape)[worst] if is_elementwise else np.abs(1.0 * decisive).max(initial=0)
+    operand = operand * getattr(node.kernel, "stretch", 1)  # An activation's gain may have moved into the weights.
     return _Step(
         errors[worst], got[worst], expected[worst], float(operand), is_rounding, range_of(node, operands, format)
     )
