@@ -238,6 +238,7 @@ def test_stock_functions_are_emulated_closely(spu):
         (jnp.tan, "tan"),
         (lambda x: jnp.linalg.eigh(x @ x.T)[0], "eigh"),
         (lambda x: jax.scipy.stats.chi2.sf(x * x, 3), "igammac"),
+        (lambda x: lax.while_loop(lambda y: jnp.abs(y).sum() < 1000, lambda y: 2 * y, x), "while"),
         (lambda x: x if x.sum() > 0 else -x, ""),
     ],
 )
@@ -246,6 +247,21 @@ def test_what_spu_cannot_run_is_a_fault(function, operation, capsys):
     assert [(fault.cause, fault.operation) for fault in result.faults] == [("cannot-run", operation)]
     mpc_approx.show(result)
     assert "FAIL" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("x", [np.float32([1e15]), np.int64([98_765_432_101])])
+def test_what_cannot_be_shared_is_a_fault(x):
+    assert causes(check(lambda _, x: x > 0, None, x)) == ["cannot-run"]
+
+
+def test_a_closed_over_array_is_a_weight_for_prepare_and_a_fault_for_approximate():
+    table = X.T
+
+    def project(_, x):
+        return x @ table
+
+    assert check(project, None, X).ok
+    assert causes(check(project, None, X, under="approximate")) == ["cannot-run"]
 
 
 def test_an_operation_that_the_emulator_lacks_goes_to_spu():

@@ -58,7 +58,7 @@ def blame(emulator: Emulator, arrays: Sequence[np.ndarray], measure: Callable[[l
         wrapped.extend(filter(None, [_integer_wrap(node, result)]))
 
     if not measure(emulator.run(arrays, everyone, note_wrap)).passes:
-        return wrapped[0] if wrapped else _wrong_when_exact(arrays, emulator.settings.format)
+        return wrapped[0] if wrapped else _wrong_when_exact()
 
     def note_step(node: Node, operands: list[np.ndarray], result: np.ndarray) -> None:
         step = _compare(node, operands, result, emulator.settings.format)
@@ -76,7 +76,7 @@ def blame(emulator: Emulator, arrays: Sequence[np.ndarray], measure: Callable[[l
         if excess[group[0]] > 1:
             break
     if not excess:
-        return _wrong_when_exact(arrays, emulator.settings.format)
+        return _wrong_when_exact()
     guilty = max(excess, key=excess.__getitem__)
     return _explain(guilty, steps[guilty], emulator.settings)
 
@@ -91,11 +91,7 @@ def _integer_wrap(node: Node, result: np.ndarray) -> Fault | None:
     return Fault("integer-wrap", node.path, node.kind, float(outside[0]), what, "Cast to a wider dtype first, or clip.")
 
 
-def _wrong_when_exact(arrays: Sequence[np.ndarray], format: Format) -> Fault:
-    largest = max((float(x.max(initial=0)) for x in arrays), default=0)
-    if largest >= format.limit(1):
-        what = f"A weight or an input is {largest:.4g}, and the ring holds values below {format.limit(1):.4g}."
-        return Fault("ring-wrap", "", "input", largest, what, "Scale it down.")
+def _wrong_when_exact() -> Fault:
     what = (
         "The program differs from the function even when each step is computed in doubles. Either the function "
         "loses its digits in float32, or it needs infinity or NaN, or one of our rewrites changed its meaning."
@@ -121,16 +117,14 @@ def _compare(node: Node, operands: list[np.ndarray], result: np.ndarray, format:
     encoded = [np.asarray(Emulation(format, np).encode(x)) if x.dtype == np.float32 else x for x in operands]
     is_encoded = all(a is b for a, b in zip(encoded, operands, strict=True))
     attainable = expected if is_encoded else exact_results(node, encoded, format)[node.result]
-    allowed = max(2 * format.ulp, abs(got[worst] - expected[worst]) / 2)
-    is_rounding = not abs(got[worst] - attainable[worst]) > allowed
+    actual, meant = float(got[worst]), float(expected[worst])
+    is_rounding = abs(actual - float(attainable[worst])) <= max(2 * format.ulp, abs(actual - meant) / 2)
 
     decisive = operands[-1] if node.op in ("div", "rem") else operands[0]
     is_elementwise = node.op in clear.ELEMENTWISE or decisive.shape == got.shape
     operand = np.broadcast_to(decisive, got.shape)[worst] if is_elementwise else np.abs(1.0 * decisive).max(initial=0)
     operand = operand * getattr(node.kernel, "stretch", 1)  # An activation's gain may have moved into the weights.
-    return _Step(
-        errors[worst], got[worst], expected[worst], float(operand), is_rounding, range_of(node, operands, format)
-    )
+    return _Step(errors[worst], actual, meant, float(operand), is_rounding, range_of(node, operands, format))
 
 
 def _explain(node: Node, step: _Step, settings: SpuSettings) -> Fault:

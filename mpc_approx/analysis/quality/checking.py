@@ -163,10 +163,12 @@ class Examination(contextlib.ExitStack):
             return criteria.measure(exact, got, names)
 
         metrics = {"exact": measure(exact)} | ({} if expected is None else {PLAIN_JAX: measure(plain)})
-        described = {"under": subject.under} | ({} if expected is None else {"reference": reference})
-        found = self._bad_arguments()
+        result = Check(subject.recipe.name, False, metrics, self._bad_arguments(), under=subject.under)
+        if expected is not None:
+            result = dataclasses.replace(result, reference=reference)
+        found = result.faults
         if self._refusal:
-            return Check(subject.recipe.name, False, metrics, found or [faults.refusal(self._refusal)], **described)
+            return dataclasses.replace(result, faults=found or [faults.refusal(self._refusal)])
 
         stages, watch = self._stages, LayerWatch(subject.recipe.settings)
         stages.traced(subject.inputs, watch.exact)
@@ -181,9 +183,13 @@ class Examination(contextlib.ExitStack):
                 metrics[name] = measure(got)
         found = found or [*watch.misused_fits.values()] or self._diagnose(metrics, exact, measure, reference)
         found += [*stages.missed_patches, *faults.unused_rules(stages.ledger)]
-        layers, remaining = watch.layers(stages.program.graph), describe_remaining(stages.ledger)
-        return Check(
-            subject.recipe.name, not found, metrics, found, layers, stages.ledger.counts, remaining, **described
+        return dataclasses.replace(
+            result,
+            ok=not found,
+            faults=found,
+            layers=watch.layers(stages.program.graph),
+            replaced=stages.ledger.counts,
+            remaining=describe_remaining(stages.ledger),
         )
 
     def _bad_arguments(self) -> list[Fault]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import enable_x64
 from jax.typing import ArrayLike
@@ -27,6 +28,7 @@ from mpc_approx.compiler.estimate import is_whole
 from mpc_approx.compiler.graph import Graph, Node
 from mpc_approx.compiler.tracing.capture import CONTROL_FLOW
 from mpc_approx.compiler.tracing.control_flow import bodies
+from mpc_approx.support.arrays import is_random_key
 
 # Sees a node, its operands before they are encoded, and its result.
 Watch = Callable[[Node, list[np.ndarray], np.ndarray], None]
@@ -69,13 +71,18 @@ class Emulator:
 
     @functools.cached_property
     def unmodelled(self) -> list[Node]:
-        """The operations on secrets for which we do not know what SPU gives. They are computed exactly."""
+        """The operations for which we do not know what SPU gives. They are computed exactly."""
         known = {*_EXACT, *_PRODUCTS, *CONTROL_FLOW, *StockFunctions(self.settings, np.random.default_rng(0)).by_name}
+
+        def is_unknown(node: Node) -> bool:
+            if node.op == "while":  # SPU cannot loop on a secret condition.
+                return self._bodies[node][0].outputs[0].is_secret
+            if _has_keys(node) or jnp.issubdtype(node.dtype, jnp.complexfloating):
+                return True
+            return node.is_secret and (node.op not in known or _is_unusual_convolution(node))
+
         return [
-            node
-            for node in self.nodes
-            if node.inputs and node.is_secret and not node.kernel
-            if node.op not in known or _is_unusual_convolution(node)
+            node for node in self.nodes if node.inputs and not node.is_constant and not node.kernel and is_unknown(node)
         ]
 
     def _with_bodies(self, graph: Graph) -> Iterator[Node]:
@@ -89,6 +96,10 @@ class Emulator:
                         yield from self._with_bodies(body)
                 self._bodies[node] = of_call[call]
             yield node
+
+
+def _has_keys(node: Node) -> bool:
+    return any(is_random_key(x.dtype) for x in (node, *node.inputs))
 
 
 def _is_unusual_convolution(node: Node) -> bool:
@@ -142,10 +153,14 @@ class _Run:
         return np.asarray(self.stock.numbers.encode(x)) if x.dtype == np.float32 else x
 
     def step(self, node: Node, operands: list[np.ndarray]) -> list[np.ndarray]:
-        if node.op in clear.MOVES:
+        if node.op in clear.MOVES and not _has_keys(node):
             return [np.asarray(clear.move(node.op, operands[0], node.params, node.shape))]
         if node.op in CONTROL_FLOW:
             return {"scan": self._scan, "while": self._while, "cond": self._cond}[node.op](node, operands)
+        if _has_keys(node):  # JAX's generators take only their own dtypes.
+            given = zip(operands, node.inputs, strict=True)
+            results = node.apply([x if is_random_key(of.dtype) else x.astype(of.dtype) for x, of in given])
+            return [y if is_random_key(y.dtype) else doubles.widened(y) for y in results]
         if node in self.mended:
             results = exact_results(node, operands, self.format)
         else:

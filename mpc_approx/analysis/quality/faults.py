@@ -46,14 +46,14 @@ def refusal(error: Exception) -> Fault:
 
 
 def non_finite_arguments(graph: Graph, weight_count: int, weights: Any, inputs: Any) -> Iterator[Fault]:
-    """`graph` takes `weight_count` weights, and then the inputs. Masks may hold −inf, but only among the inputs."""
+    """`graph` takes `weight_count` weights, and then the inputs. Minus infinity is a mask, and no fault."""
     for label, tree, nodes in ("weights", weights, graph.inputs), ("inputs", inputs, graph.inputs[weight_count:]):
         named = [pair for pair in jax.tree_util.tree_leaves_with_path(numbers_as_arrays(tree)) if is_array(pair[1])]
         for (path, array), node in zip(named, nodes, strict=False):
             if not (jnp.issubdtype(array.dtype, jnp.floating) and graph.users[node]):
                 continue
             values = np.asarray(array, np.float32)
-            bad = ~np.isfinite(values) if label == "weights" else np.isnan(values)
+            bad = np.isnan(values) | np.isposinf(values)
             if bad.any():
                 index, reader = tuple(map(int, np.argwhere(bad)[0])), graph.users[node][0]
                 what = f"{label}{jax.tree_util.keystr(path)} holds {values[index]} at {index}, which SPU cannot hold."

@@ -23,9 +23,9 @@ from mpc_approx.compiler.tracing import capture, redirect
 from mpc_approx.errors import UsageError
 from mpc_approx.policy.ledger import Ledger
 from mpc_approx.policy.recipes import Recipe, as_recipe
-from mpc_approx.runtime import memory
+from mpc_approx.runtime import encoding, memory
 from mpc_approx.runtime.session import Session
-from mpc_approx.support.arrays import arrays_of, is_array, numbers_as_arrays, widened
+from mpc_approx.support.arrays import arrays_of, is_array, is_random_key, numbers_as_arrays, widened
 
 Inputs = tuple[Any, ...]
 # Maps a function's inputs, without its weights, to the flat list of its outputs.
@@ -89,14 +89,18 @@ class Stages:
 
     @functools.cached_property
     def shared(self) -> list[np.ndarray]:
-        if self.ledger.baseline or self.subject.under == "approximate":
-            return self.program.shared_values(self.subject.weights)
-        return [value for _, value in self.program.derive(self.subject.weights)]
+        return [self._shareable(x) for x in self.program.shared_values(self.subject.weights)]
 
     def operands(self, inputs: Inputs) -> list[np.ndarray]:
-        """The operands of the program's graph."""
+        """The operands of the program's graph. Raises what sharing them would raise."""
         given = zip(arrays_of(inputs), self.model.input_nodes, strict=True)
-        return [*self.shared, *(np.asarray(x, node.dtype) for x, node in given)]
+        return [*self.shared, *(self._shareable(x).astype(node.dtype) for x, node in given)]
+
+    def _shareable(self, x: Any) -> np.ndarray:
+        if is_random_key(x.dtype):
+            raise UsageError("A random key cannot be shared. Draw the random numbers first, and pass them as an input.")
+        encoding.require_encodable(x, self.subject.recipe.settings.format)
+        return np.asarray(x)
 
     def traced(self, inputs: Inputs, watch: Watch) -> list[np.ndarray]:
         """The function as we traced it, before any rewrite. It shows what each layer should give."""
