@@ -127,6 +127,8 @@ class _Compiler:
         text = stream.read().decode(errors="replace")
         if not status:
             return text
+        if full := scratch.full_disk(tempfile.gettempdir()):
+            raise full
         if lacking := re.search(r"failed to legalize operation '\w+\.(\w+)'", text):
             raise RunError(f"SPU does not have the operation {lacking[1]}. Write the function without it.")
-        raise scratch.full_disk() or RunError(f"SPU's compiler failed: {spu_reason(text) or f'status {status}'}")
+        raise RunError(f"SPU's compiler failed: {spu_reason(text) or f'status {status}'}")

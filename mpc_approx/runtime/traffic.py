@@ -23,6 +23,7 @@ class TrafficLog:
         options.enable_console_logger, options.system_log_path = False, str(path)
         options.max_log_file_size = 2**62  # If SPU moved on to a new file, we would still be reading the old one.
         libspu.logging.setup_logging(options)
+        self._folder = path.parent
         self._file = open(path, "rb+", buffering=0)  # noqa: SIM115
 
     def of_last_run(self, parties: int) -> Cost:
@@ -32,7 +33,7 @@ class TrafficLog:
             self._file.seek(0)
             self._file.truncate()  # SPU appends, so it starts again from here too.
         if len(costs) != parties:
-            raise scratch.full_disk() or RunError(
+            raise scratch.full_disk(self._folder) or RunError(
                 "SPU did not log its traffic. Use a version of SPU that is supported."
             )
         return Cost(sum(cost.bytes for cost in costs), max(cost.messages for cost in costs))

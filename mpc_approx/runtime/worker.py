@@ -200,7 +200,7 @@ def serve(connection: Connection, folder: Path) -> None:
     except (UsageError, RunError, EOFError) as error:
         leave(error)
     except Exception as error:
-        leave(scratch.full_disk() or RunError(f"SPU failed: {spu_reason(str(error)) or type(error).__name__}"))
+        leave(scratch.full_disk(folder) or RunError(f"SPU failed: {spu_reason(str(error)) or type(error).__name__}"))
 
 
 if __name__ == "__main__":
