@@ -141,7 +141,7 @@ class Approximated:
         graph = self._optimized(trace)
 
         def as_written(*arrays: jax.Array) -> list[jax.Array]:
-            return jax.tree.leaves(arguments.call(self.function, *arrays))
+            return jax.tree.leaves(arguments.bind(self.function)(*arrays))
 
         def in_own_dtypes(arrays: Sequence[jax.Array]) -> list[jax.Array]:
             return [
@@ -155,7 +155,7 @@ class Approximated:
 
     def _traced(self, arguments: Arguments) -> Trace:
         roles = [SECRET] * len(arguments.arrays)
-        return trace_function(functools.partial(arguments.call, self.function), arguments.arrays, roles)
+        return trace_function(arguments.bind(self.function), arguments.arrays, roles)
 
     def _optimized(self, trace: Trace) -> Graph:
         graph = pipeline.optimize(trace.graph, self.approximation)

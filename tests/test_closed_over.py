@@ -20,6 +20,7 @@ from flax import nnx
 from jax import lax
 
 from mpc_approx import UsageError, _compat, approximate, prepare, public
+from mpc_approx.compiler.program import trace_model
 from mpc_approx.compiler.tracing import secrecy
 
 RANDOM = np.random.default_rng(0)
@@ -128,6 +129,7 @@ CLOSURES = {
     "long scan": lambda w: lambda x: lax.scan(lambda h, _: (h / 2 + x @ w / 2, None), x, length=50)[0],
     "while": lambda w: lambda x: lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, s[1] @ w), (0, x))[1],
     "cond": lambda w: lambda x: lax.cond(x[0, 0] > 0, lambda: x @ w, lambda: x),
+    "lists": lambda w: functools.partial(lambda rows, x: x @ jnp.array(rows), w.tolist()),
     "default": lambda w: lambda x, w=w: x @ w,
     "partial": lambda w: functools.partial(jnp.matmul, w[:, :2].copy()),
     "method": lambda w: Slotted(w).apply,
@@ -204,6 +206,14 @@ def test_arrays_that_are_passed_in_as_constants_are_refused():
         lowered(lambda x: run(shared, x), X)
     with pytest.raises(UsageError, match="`X`"):
         lowered(lambda shared: run(shared, X), shared)
+
+
+def test_arrays_inside_an_argument_that_jax_cannot_see_into_are_refused():
+    layer = Slotted(matrix())
+    with pytest.raises(UsageError, match="hold a Slotted, whose arrays JAX cannot see"):
+        prepare(Slotted.apply, layer, X)
+    with pytest.raises(UsageError, match=r"closes over the array `arguments\[0\].w`"):
+        trace_model(Slotted.apply, layer, (X,), under="approximate")
 
 
 def test_prepare_shares_them_with_the_weights(spu):
@@ -309,6 +319,15 @@ def test_python_numbers_among_the_weights(spu):
         prepare(lambda p, x: x.reshape(p["n"], -1), {"n": 4}, X)
 
 
+def test_a_model_that_uses_its_own_weights():
+    model, weights = models_for_tests.build("GPT2LMHeadModel", num_hidden_layers=1)
+    ids = np.arange(2, 8, dtype=np.int32)[None]
+    forward = functools.partial(model, params=weights)
+    shared, run = prepare(lambda _, ids: forward(ids).logits, None, ids)
+    np.testing.assert_allclose(run(shared, ids[:, :4]), forward(ids[:, :4]).logits, atol=0.01)
+    assert sum(x.size for x in shared.values()) >= 0.9 * sum(x.size for x in jax.tree.leaves(weights))
+
+
 def holds(pickled, value):
     return any(form in pickled for form in (np.asarray(value).tobytes(), np.asarray(value, ">f8").tobytes()))
 
@@ -326,7 +345,7 @@ def test_a_pickled_run_holds_no_weight_and_takes_other_lengths():
     np.testing.assert_allclose(run(derive(weights), ids[:, :4]), model(ids[:, :4], params=weights).logits, atol=0.01)
 
 
-@pytest.mark.parametrize("kind", ["plain", "partial", "method", "cycle", "jit", "custom_jvp"])
+@pytest.mark.parametrize("kind", ["plain", "lists", "partial", "method", "cycle", "jit", "custom_jvp"])
 def test_a_pickled_run_works_without_the_arrays_that_it_closes_over(kind):
     w, bias, table = matrix(), np.array(0.37), public(matrix(2))
     function = CLOSURES[kind](w)

@@ -80,6 +80,27 @@ def test_gradients_keep_stop_gradient_and_custom_rules(spu):
         jax.grad(run)(shared, X)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("under", ["prepare", "approximate"])
+def test_other_transformations_of_a_function_with_rules(spu, under):
+    def function(w, x):
+        return (nn.gelu(x @ w) * lax.stop_gradient(x)).sum(), x.argmax()
+
+    def transformed(function, w, x):
+        def loss(row):
+            return function(w, row)[0]
+
+        return (
+            jax.vmap(jax.grad(lambda row: function(w, row), has_aux=True))(x),
+            jax.jvp(loss, (x[0],), (x[1],)),
+            jax.grad(jax.jit(loss))(x[0]),
+            jax.grad(lambda row: jax.grad(loss)(row).sum())(x[0]),
+        )
+
+    shared, run = prepare(function, W, X[0]) if under == "prepare" else (W, approximate()(function))
+    assert_close(spu(lambda w, x: transformed(run, w, x), shared, X), transformed(function, W, X), atol=0.02)
+
+
 def noisy(x):
     key = jax.random.key(0)
 
@@ -92,21 +113,30 @@ def noisy(x):
         return h / 2 + jax.random.normal(jax.random.fold_in(key, i), h.shape)
 
     return [
-        x + jax.random.normal(key, (4,)),
         x + jax.random.gamma(jax.random.PRNGKey(1), 2.0, (4,)),
         x + jax.vmap(lambda each: jax.random.randint(each, (4,), 0, 9))(jax.random.split(key)),
         x + jax.random.uniform(jax.random.key(2, impl="rbg"), (4,)),
         jax.random.permutation(key, x, axis=1),
         jax.random.categorical(key, x),
-        nn.Dropout(0.5, deterministic=False).apply({}, x, rngs={"dropout": key}),
         lax.cond(x[0, 0] > 0, lambda: x + jax.random.normal(key, (4,)), lambda: x),
         lax.scan(step, (key, x), length=50)[0][1],
         lax.fori_loop(0, 50, counted, x),
+        lax.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, step(s[1], None)[0]), (0, (key, x)))[1][1],
     ]
 
 
-def test_random_numbers_from_a_public_key(spu):
+@pytest.mark.slow
+def test_random_numbers_in_all_forms(spu):
     assert_close(spu(approximate()(noisy), X), jax.jit(noisy)(X), atol=1e-3)
+
+
+def test_random_numbers_from_a_public_key(spu):
+    def function(x):
+        key = jax.random.key(0)
+        dropped = nn.Dropout(0.5, deterministic=False).apply({}, x, rngs={"dropout": key})
+        return dropped + jax.random.normal(key, (4,))
+
+    assert_close(spu(approximate()(function), X), function(X), atol=1e-4)
 
 
 def test_the_owner_draws_from_its_own_key_and_other_keys_are_refused(spu):

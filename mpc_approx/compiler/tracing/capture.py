@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from jax.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from mpc_approx import _compat
 from mpc_approx.compiler.graph import SECRET, Builder, Graph, Node
-from mpc_approx.compiler.tracing import jaxprs
+from mpc_approx.compiler.tracing import jaxprs, random_loops
 from mpc_approx.compiler.tracing.derivatives import DerivativeRule
 from mpc_approx.kernels.elementwise import Cast
 from mpc_approx.support.arrays import is_random_key, widened
@@ -174,22 +175,27 @@ class _Inliner:
         return [*carry, *(builder.bind(lax.concatenate_p, *rows, dimension=0) for rows in rows_of_each_stack)]
 
     def _with_random_numbers_first(self, equation: JaxprEqn, operands: list[Node]) -> list[Node] | None:
-        """Splits a scan that draws random numbers into one that draws them all in the clear, and one that uses them."""
-        unknown = [not _known_in_the_clear([x]) for x in operands]
-        if equation.primitive.name != "scan" or not any(unknown) or not _draws_random_numbers(equation):
+        """For a loop that draws from a known key, the same with all numbers drawn beforehand. None for any other."""
+        if _known_in_the_clear(operands) or not random_loops.draws(equation):
             return None
-        alone = jax.make_jaxpr(lambda *arrays: _compat.bind_equation(equation, arrays))
-        first, second, is_late = _compat.split_jaxpr(alone(*(var.aval for var in equation.invars)), unknown)
-        if not _draws_random_numbers(first):
-            return None
-        known = self.inline(first, [x for x, flag in zip(operands, unknown, strict=True) if not flag])
-        early_count = is_late.count(False)
-        residuals, unknown_operands = (
-            known[early_count:],
-            [x for x, flag in zip(operands, unknown, strict=True) if flag],
-        )
-        early, late = iter(known[:early_count]), iter(self.inline(second, [*residuals, *unknown_operands]))
-        return [next(late if flag else early) for flag in is_late]
+        if equation.primitive.name == "while":
+            # Weights must not settle the number of steps, which every party learns.
+            is_constant = [x.is_constant for x in operands]
+            if counter := random_loops.step_counter(equation, is_constant):
+                steps = self.inline(counter, list(itertools.compress(operands, is_constant)))[0]
+                return self.inline(random_loops.as_scan(equation, int(steps.value)), operands)
+        if equation.primitive.name == "scan":
+            known = [_known_in_the_clear([x]) for x in operands]
+            if halves := random_loops.split_scan(equation, known):
+                return self._in_halves(halves, operands, known)
+        return None
+
+    def _in_halves(self, halves: random_loops.Halves, operands: list[Node], known: list[bool]) -> list[Node]:
+        first = self.inline(halves.early, list(itertools.compress(operands, known)))
+        early_count = halves.is_late.count(False)
+        residuals, others = first[early_count:], [x for x, flag in zip(operands, known, strict=True) if not flag]
+        early, late = iter(first[:early_count]), iter(self.inline(halves.late, [*residuals, *others]))
+        return [next(late if flag else early) for flag in halves.is_late]
 
     def _control_flow(self, equation: JaxprEqn, operands: list[Node]) -> list[Node]:
         """The same loop or branch, with bodies that have been through a graph, and so hold no calls and no halves."""
@@ -211,10 +217,6 @@ def _known_in_the_clear(nodes: Sequence[Node]) -> bool:
 def _has_its_own_derivative(equation: JaxprEqn) -> bool:
     op = equation.primitive.name
     return op in _compat.DERIVATIVE_RULES or (op in CONTROL_FLOW and has_derivative_rules(equation))
-
-
-def _draws_random_numbers(jaxpr: ClosedJaxpr | JaxprEqn) -> bool:
-    return any(equation.primitive in _compat.RANDOM_PRIMITIVES for equation in jaxprs.equations(jaxpr))
 
 
 def _row(builder: Builder, x: Node, index: int) -> Node:

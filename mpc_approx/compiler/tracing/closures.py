@@ -62,7 +62,7 @@ class Closure:
     """Everything that a function can reach through its variables, the globals that it names, and their contents.
 
     Args:
-      function: any callable.
+      function: any callable, or another object to start from.
       is_leaf: says which objects not to enter.
 
     Attributes:
@@ -70,7 +70,7 @@ class Closure:
       references: by the `id` of their holder.
     """
 
-    def __init__(self, function: Callable[..., Any], is_leaf: Callable[[Any], bool]) -> None:
+    def __init__(self, function: Any, is_leaf: Callable[[Any], bool]) -> None:
         self.function = function
         self.objects: dict[int, Any] = {id(function): function}
         self.references: dict[int, list[Reference]] = {}

@@ -25,6 +25,8 @@ T = TypeVar("T")
 FEW_VALUES = 4
 # Beyond this size, even few values are data if they follow no pattern, as in a matrix of ternary weights.
 _MAX_IRREGULAR = 64
+# Lists of more floats than this are arrays in all but type. Shorter ones are taken for the constants of a formula.
+_MAX_LISTED_FLOATS = 32
 _CHUNK = 1 << 16
 
 # By `id`, because arrays cannot be hashed. An entry goes when its array does.
@@ -49,7 +51,7 @@ def public(array: T) -> T:
         raise UsageError("This array was left out of a pickle as a secret. Call public() before the function is sent.")
     arrays = [leaf for leaf in originals if isinstance(leaf, np.ndarray | jax.Array) or is_from_torch(leaf)]
     if not arrays and not isinstance(array, np.generic | int | float):
-        raise UsageError(f"public() marks arrays, and found none in this {type(array).__name__}.")
+        raise UsageError(f"public() marks arrays, and found none in this {type(array).__name__}. Use np.array.")
     _public.update((id(each), each) for each in arrays)
     is_unchanged = all(leaf is original for leaf, original in zip(leaves, originals, strict=True))
     return array if is_unchanged else structure.unflatten(originals)
@@ -133,7 +135,7 @@ class Withheld:
 
 @dataclass(frozen=True, eq=False)
 class ClosedOver:
-    """A secret array or number that a function closes over.
+    """A secret array that a function closes over.
 
     Attributes:
       name: the way to it, which is the same in every process and says nothing of its value.
@@ -146,8 +148,7 @@ class ClosedOver:
 
     @property
     def abstract(self) -> jax.ShapeDtypeStruct:
-        array = np.asarray(self.value) if isinstance(self.value, float) else self.value
-        return jax.ShapeDtypeStruct(array.shape, array.dtype)
+        return jax.ShapeDtypeStruct(self.value.shape, self.value.dtype)
 
     def __repr__(self) -> str:
         return f"`{self.name}` of shape {self.abstract.shape}"
@@ -162,7 +163,7 @@ class ClosedOverArrays:
       marked: those that `public` has marked.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Any) -> None:
         self._closure = closure = Closure(function, _is_leaf)
         arrays = [each for each in closure.objects.values() if is_concrete_array(each) or type(each) is Withheld]
         self.marked = [array for array in arrays if is_public(array)]
@@ -185,6 +186,8 @@ class ClosedOverArrays:
         self.secret = [self._named(closure.references_to(array)) for array in plainly.values()]
         self.secret += [self._named(closure.references_to(array)) for array in small if id(array) in together]
         self.secret += [self._named([reference]) for reference in numbers]
+        lists = (each for each in closure.objects.values() if _is_list_of_weights(each))
+        self.secret += [self._named(closure.references_to(each)) for each in lists]
         self.small = [self._named(closure.references_to(array)) for array in small if id(array) not in together]
 
     def _named(self, references: Sequence[Reference]) -> ClosedOver:
@@ -192,7 +195,8 @@ class ClosedOverArrays:
         while name in self._taken:  # Two functions may each have a variable of this name.
             name += "'"
         self._taken.add(name)
-        return ClosedOver(name, references[0].value, references)
+        value = references[0].value
+        return ClosedOver(name, np.asarray(value) if isinstance(value, float | list) else value, references)
 
     @contextlib.contextmanager
     def replaced(self, arrays: Sequence[ClosedOver], stand_ins: Sequence[Any]) -> Iterator[Callable[..., Any]]:
@@ -212,6 +216,22 @@ class ClosedOverArrays:
         return [each for each in now if id(each) not in self._closure.objects and is_concrete_array(each)]
 
 
+def _is_list_of_weights(value: Any) -> bool:
+    """Whether this is what `tolist` or a JSON file makes of a secret array of floats."""
+    first, size, outer = value, 1, set()
+    while type(first) is list and first and id(first) not in outer:
+        outer.add(id(first))
+        first, size = first[0], size * len(first)
+    if type(first) is not float or size <= _MAX_LISTED_FLOATS:
+        return False
+    if any(type(leaf) not in (float, int) for leaf in jax.tree.leaves(value)):
+        return False
+    try:
+        return looks_secret(np.asarray(value))
+    except ValueError:  # Its rows differ in length.
+        return False
+
+
 def _is_leaf(value: object) -> bool:
     leaves = np.ndarray, np.generic, np.dtype, jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, Withheld, Kernel
-    return issubclass(type(value), leaves) or is_from_torch(value)
+    return issubclass(type(value), leaves) or is_from_torch(value) or _is_list_of_weights(value)

@@ -41,7 +41,7 @@ class GuardedTrace:
 def trace_refusing_secrets(function: Callable[..., Any], arguments: Arguments) -> GuardedTrace:
     """For `approximate()`, which cannot add inputs to a program. All of the arguments' arrays count as secret."""
     with _lock:
-        arrays = ClosedOverArrays(function)
+        arrays = ClosedOverArrays(arguments.bind(function))
         guarded = _trace(arrays, arrays.secret, arguments, [SECRET] * len(arguments.arrays), SECRET)
     if used := list(guarded.used.values()):
         others = f", and {len(used) - 1} more" if len(used) > 1 else ""
@@ -57,7 +57,7 @@ def refuse_secrets(function: Callable[..., Any], arguments: Arguments, jaxpr: An
     # A table that NumPy computed is a NumPy array. One of JAX's is seldom made while tracing.
     made_by_jax = [x for x in jaxprs.constants(jaxpr) if isinstance(x, jax.Array) and not secrecy.is_public(x)]
     with _lock:
-        if ClosedOverArrays(function).secret or any(map(secrecy.looks_secret, made_by_jax)):
+        if ClosedOverArrays(arguments.bind(function)).secret or any(map(secrecy.looks_secret, made_by_jax)):
             return trace_refusing_secrets(function, arguments)
     _require_no_secret_constant(jaxpr, [])
     return None
@@ -67,8 +67,15 @@ def trace_with_secrets_as_weights(
     function: Callable[..., Any], arguments: Arguments, roles: Sequence[str]
 ) -> GuardedTrace:
     """For `prepare`. Once a function is seen to close over weights, its small arrays count as weights too."""
+    for leaf in arguments.static.values():
+        held = ClosedOverArrays([leaf])
+        if secrecy.is_from_torch(leaf) or held.secret or held.small:
+            raise UsageError(
+                f"The weights or inputs hold a {type(leaf).__name__}, whose arrays JAX cannot see, so they would not "
+                "be shared. Pass NumPy or JAX arrays in dicts, lists, tuples or a class that is registered as a pytree."
+            )
     with _lock:
-        arrays = ClosedOverArrays(function)
+        arrays = ClosedOverArrays(arguments.bind(function))
         guarded = _trace(arrays, arrays.secret, arguments, roles, WEIGHT)
         if guarded.used and arrays.small:
             guarded = _trace(arrays, arrays.secret + arrays.small, arguments, roles, WEIGHT)
@@ -83,7 +90,7 @@ def _trace(
     def trace_hiding(some: Sequence[ClosedOver]) -> Trace:
         def with_stand_ins(*given: jax.Array) -> Any:
             with arrays.replaced(some, given[count:]) as function:
-                return arguments.call(function, *given[:count])
+                return function(*given[:count])
 
         return trace_function(
             with_stand_ins,

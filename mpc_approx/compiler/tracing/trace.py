@@ -57,11 +57,22 @@ class Arguments:
     def arrays(self) -> list[Any]:
         return [self.leaves[place] for place in self.places]
 
-    def call(self, function: Callable[..., Any], *arrays: Any) -> Any:
-        """Calls the function with these arrays in the place of `self.arrays`."""
-        given = dict(zip(self.places, arrays, strict=True))
-        args, kwargs = self.structure.unflatten([given.get(place, leaf) for place, leaf in enumerate(self.leaves)])
-        return function(*args, **kwargs)
+    @property
+    def static(self) -> dict[int, Any]:
+        """The other leaves, by their places."""
+        traced = set(self.places)
+        return {place: leaf for place, leaf in enumerate(self.leaves) if place not in traced}
+
+    def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The call as a function of the arrays alone. It closes over the other leaves, and not over `self.arrays`."""
+        structure, places, arguments = self.structure, self.places, self.static
+
+        def call(*arrays: Any) -> Any:
+            leaves = arguments | dict(zip(places, arrays, strict=True))
+            args, kwargs = structure.unflatten([leaves[place] for place in sorted(leaves)])
+            return function(*args, **kwargs)
+
+        return call
 
 
 def require_jax_function(function: Any) -> None:
