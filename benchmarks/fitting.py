@@ -1,4 +1,4 @@
-"""The fitter beside NFGen and the published designs, on SPU at equal error.
+"""The fitter beside NFGen and the published approximations, on SPU at equal error.
 
     python -m benchmarks.fitting
 
@@ -19,6 +19,7 @@ from scipy import stats
 import mpc_approx
 from benchmarks import peers, stock
 from mpc_approx.fits.functions import FUNCTIONS
+from mpc_approx.policy import published
 
 TOLERANCE = 1e-3
 # Where a degree cannot work, NFGen takes minutes to reach its own limit. So many pieces are never its cheapest.
@@ -61,14 +62,14 @@ def from_nfgen(fn, domain, degree):
     def evaluate(x):
         above = (x[:, None] >= np.array([*breaks[:-1], breaks[-1] + 2**-17], np.float32)).astype(jnp.int32)
         offset, gain, *terms = (table[0] + above.astype(jnp.float32) @ np.diff(table, axis=0)).T
-        return mpc_approx.published.horner(offset + gain * x, terms)
+        return published.horner(offset + gain * x, terms)
 
     return evaluate
 
 
-def measure(design, fn, domain):
+def measure(method, fn, domain):
     x = np.linspace(*domain, 10_000, dtype=np.float32)
-    y, figures = stock.run(lambda x: design(x), x)
+    y, figures = stock.run(lambda x: method(x), x)
     return figures["bytes"] / x.size, np.abs(y - fn(x.astype(float))).max()
 
 
@@ -81,7 +82,7 @@ def main():
             with contextlib.suppress(Exception):  # NFGen gives up on a degree by raising.
                 tried.append(measure(from_nfgen(fn, domain, degree), fn, domain))
         results = {"NFGen": min(each for each in tried if each[1] <= 2 * TOLERANCE)}
-        results |= {label: measure(design, fn, domain) for label, design in peers.DESIGNS.get(name, {}).items()}
+        results |= {label: measure(method, fn, domain) for label, method in peers.APPROXIMATIONS.get(name, {}).items()}
         for label, (size, error) in results.items():
             began = time.perf_counter()
             fit = mpc_approx.fit(fn, domain=domain, max_error=error)

@@ -1,4 +1,4 @@
-"""The published designs that we compare with, put into a model by hand as their users do."""
+"""The published approximations that we compare with, put into a model by hand as their users do."""
 
 import contextlib
 from unittest import mock
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpc_approx.policy import published
+from mpc_approx.policy.recipes import PUBLISHED_RECIPES
 
 
 def bolt_gelu(x):
@@ -35,25 +36,21 @@ def bumblebee_silu(x):
     return published.around_relu(x, 8, lambda a: a * published.horner(a, terms))
 
 
-DESIGNS = {
-    "gelu": {"PUMA": published.puma_gelu, "SHAFT": published.shaft_gelu, "BOLT": bolt_gelu},
-    "silu": {"PUMA": published.puma_silu, "BumbleBee": bumblebee_silu},
+# Those that a policy can name, and two that only the benchmarks use.
+APPROXIMATIONS = {
+    function: {name.upper(): peer for name, peer in published.PUBLISHED[function].items()} | others
+    for function, others in {"gelu": {"BOLT": bolt_gelu}, "silu": {"BumbleBee": bumblebee_silu}}.items()
 }
 
-# name: (GELU, SiLU, softmax, squarings in exp, whether generation uses the key-value cache)
-RECIPES = {
-    "stock": (None, None, None, 8, False),
-    "tutorial": (None, None, published.tutorial_softmax, 5, False),
-    "puma": (published.puma_gelu, published.puma_silu, published.puma_softmax, 5, False),
-    "best": (published.shaft_gelu, published.puma_silu, published.puma_softmax, 8, True),
-}
+DESIGNS = APPROXIMATIONS
 
 
 @contextlib.contextmanager
 def patched(recipe):
+    """Puts the approximations of the recipe with this name into transformers' models."""
     from transformers.modeling_flax_utils import ACT2FN
 
-    gelu, silu, softmax, *_ = RECIPES[recipe]
+    gelu, silu, softmax = map(PUBLISHED_RECIPES[recipe].published_for, ("gelu", "silu", "softmax"))
     activations = {name: gelu for name in ("gelu", "gelu_new") if gelu} | ({"silu": silu} if silu else {})
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(ACT2FN, activations))

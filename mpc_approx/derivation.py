@@ -12,13 +12,13 @@ import numpy as np
 from scipy import stats
 
 from mpc_approx import fitting
+from mpc_approx.circuit.format import Format
 from mpc_approx.fits import catalogue
-from mpc_approx.fits.functions import FUNCTIONS
+from mpc_approx.fits.functions import FUNCTIONS, LIMITS
 from mpc_approx.fits.piecewise import Piecewise
-from mpc_approx.fits.solver.target import Function, Target
+from mpc_approx.fits.solver.search import search
+from mpc_approx.fits.solver.target import EVERYWHERE, Function, Target
 from mpc_approx.support import files
-
-EVERYWHERE = (-math.inf, math.inf)
 
 # Error budgets for the presets fast, default and precise.
 BUDGETS = {
@@ -28,11 +28,17 @@ BUDGETS = {
     "silu": (2e-2, 2.6e-3, 1e-4),
     "mish": (2e-2, 2.6e-3, 2e-4),
     "sigmoid": (6e-3, 1e-3, 1e-4),
-    "tanh": (1e-2, 2e-3, 1.5e-4),
-    "erf": (6e-3, 1e-3, 1e-4),
+    "tanh": (1e-2, 1.5e-3, 1.5e-4),
+    "erf": (6e-3, 4.9e-4, 1e-4),
     "softplus": (1e-2, 1e-3, 1e-4),
+    "log_sigmoid": (1e-2, 1e-3, 5e-4),
+    "elu": (5e-3, 1e-3, 1e-4),
     "exp": (2e-2, 2e-3, 5e-4),
 }
+# These fade to 0, where their leading digits still matter. So their errors are relative to max(|f(x)|, floor).
+FLOORS = {"exp": 0.03, "log_sigmoid": 0.03}
+# These have no fit for their slope, which follows from their value.
+_SLOPE_FROM_VALUE = ("exp", "elu")
 GRADIENT_BUDGET = 2e-3
 SOFTMAX_BUDGETS = (1e-2, 1e-3, 1.5e-4)
 EXP_LIMIT = 16  # e^16 is within a factor 8 of the largest product that the default ring holds.
@@ -42,17 +48,20 @@ _TYPICAL_INPUTS = stats.norm(-0.8, 0.9).ppf(np.linspace(0.0002, 0.9998, 5000))
 
 
 def _activation(name: str, budget: float) -> Piecewise:
-    fn = FUNCTIONS[name]
-    if name == "exp":
-        return fitting.fit(fn, domain=(-math.inf, EXP_LIMIT), max_error=budget, relative=True, floor=0.03)
-    samples = _TYPICAL_INPUTS if "gelu" in name else None
-    return fitting.fit(fn, domain=EVERYWHERE, max_error=budget, samples=samples)
+    if "gelu" in name:
+        return fitting.fit(FUNCTIONS[name], max_error=budget, samples=_TYPICAL_INPUTS)
+    domain = (-math.inf, EXP_LIMIT) if name == "exp" else EVERYWHERE
+    target = fitting.as_target(FUNCTIONS[name], domain, budget, FLOORS.get(name), Format())
+    # With its last break at 0, ELU's fit can be scaled for any alpha.
+    keeps_zero = target.keeps_zero or name == "elu"
+    return _search(dataclasses.replace(target, limits=LIMITS.get(name, EVERYWHERE), keeps_zero=keeps_zero))
 
 
 def _gradient(name: str) -> Piecewise:
     fn, step = FUNCTIONS[name], 2.0**-12
-    return fitting.fit(
-        lambda x: (fn(x + step) - fn(x - step)) / (2 * step), domain=(-99, 99), max_error=GRADIENT_BUDGET
+    limits = (0, math.inf) if name in LIMITS else EVERYWHERE  # Those functions all rise.
+    return _search(
+        Target(lambda x: (fn(x + step) - fn(x - step)) / (2 * step), -99, 99, GRADIENT_BUDGET, limits=limits)
     )
 
 
@@ -74,12 +83,12 @@ def _mantissa(fn: Function, budget: float, floor: float | None) -> Piecewise:
 
 
 def _search(target: Target) -> Piecewise:
-    found = fitting.search(target)
+    found = search(target)
     assert found is not None, "a shipped budget cannot be met"
     return found
 
 
-def recipes() -> dict[str, Callable[[], Piecewise]]:
+def derivations() -> dict[str, Callable[[], Piecewise]]:
     """How to derive each entry of the catalogue."""
     table: dict[str, Callable[[], Piecewise]] = {
         "mantissa/rsqrt": partial(_mantissa, lambda x: x**-0.5, 1.5e-4, 0),
@@ -89,7 +98,7 @@ def recipes() -> dict[str, Callable[[], Piecewise]]:
     for name, budgets in BUDGETS.items():
         for preset, budget in zip(catalogue.PRESETS, budgets, strict=True):
             table[f"{name}/{preset}"] = partial(_activation, name, budget)
-        if name != "exp":
+        if name not in _SLOPE_FROM_VALUE:
             table[f"{name}/gradient"] = partial(_gradient, name)
     for preset, budget in zip(catalogue.PRESETS, SOFTMAX_BUDGETS, strict=True):
         for row in catalogue.SOFTMAX_ROWS:
@@ -99,5 +108,5 @@ def recipes() -> dict[str, Callable[[], Piecewise]]:
 
 
 if __name__ == "__main__":
-    lines = [f"{json.dumps(key)}: {json.dumps(dataclasses.asdict(derive()))}" for key, derive in recipes().items()]
+    lines = [f"{json.dumps(key)}: {json.dumps(dataclasses.asdict(derive()))}" for key, derive in derivations().items()]
     files.write_text(catalogue.PATH, "{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,40 +1,35 @@
-"""From a function and an error budget to the cheapest `Piecewise`."""
+"""From a function, or points on one, and an error budget to the cheapest `Piecewise`."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mpc_approx.circuit.cost import NETWORKS, Cost
 from mpc_approx.circuit.format import Format
-from mpc_approx.circuit.reals import Reals
 from mpc_approx.errors import UsageError, require_choice
-from mpc_approx.fits.piecewise import MAX_DEGREE, MAX_PIECES, Piece, Piecewise, Scheme
-from mpc_approx.fits.solver.bound import worst_error
-from mpc_approx.fits.solver.polynomials import Interval
-from mpc_approx.fits.solver.target import Frame, Function, Target
+from mpc_approx.fits.piecewise import Piecewise
+from mpc_approx.fits.points import Points
+from mpc_approx.fits.solver.search import OBJECTIVES, Pricing, pricing, search
+from mpc_approx.fits.solver.target import EVERYWHERE, Function, Samples, Target, reach
 
-OBJECTIVES = ("bytes", "messages", *NETWORKS)
-Price = Callable[[Cost], tuple[float, float]]
-
-# The tails first get nearly the whole budget, which leaves the polynomials the shortest interval.
-_TAIL_SHARES = tuple(np.geomspace(0.97, 0.1, 18))
+Fittable = Function | tuple[ArrayLike, ArrayLike]
 _SAMPLE_BINS = 512
+# After a failure, budgets are tried that are each five times looser, this many times.
+_LOOSER_BUDGETS = 6
 
 
 def fit(
-    fn: Function,
+    fn: Fittable,
     *,
-    domain: tuple[float, float],
+    domain: tuple[float, float] | None = None,
     max_error: float,
     relative: bool = False,
     floor: float = 0.0,
+    limits: tuple[float, float] = EVERYWHERE,
     samples: ArrayLike | None = None,
     minimize: str = "bytes",
     elements: int = 100_000,
@@ -43,14 +38,17 @@ def fit(
 ) -> Piecewise:
     """The cheapest SPU circuit that stays within `max_error` of `fn` on `domain`.
 
-    Outside the domain the result follows the function's straight tails if it has them, and else holds its edge value.
+    The fit of an odd function is exactly 0 at 0, and has the function's sign close by. Outside the domain, a fit keeps
+    to the function if that costs nothing. Otherwise it holds its edge value, and its `domain` says from where.
 
     Args:
-      fn: maps a NumPy array to an array of the same shape.
-      domain: `(low, high)`. An infinite end stands for the largest input that the ring allows, 2^25 by default.
+      fn: a NumPy or JAX function that works element by element, or points on one as a pair of arrays `(x, y)`.
+      domain: `(low, high)`; by default all inputs, or the range of the points. An infinite end stands for the largest
+        input that the ring allows, 2^25 by default.
       max_error: the bound on SPU, with coefficient rounding, truncation noise and overflow counted.
       relative: divide errors by max(|fn(x)|, `floor`).
       floor: see `relative`.
+      limits: `(lowest, highest)` values that the fit must never pass, such as (0, 1) for a probability.
       samples: typical inputs. Within the bound, the fit is most accurate where they fall.
       minimize: "bytes", "messages", or the time on a "lan" or a "wan".
       elements: how many elements one call handles, which weighs bytes against messages on a network.
@@ -58,36 +56,64 @@ def fit(
       fraction_bits: 0 for SPU's default.
     """
     require_choice("objective", minimize, OBJECTIVES)
-    format = Format(ring_bits, fraction_bits)
-    if not callable(fn):
-        raise UsageError(f"fn must be a function of a NumPy array, not {type(fn).__name__}.")
     if not 0 < max_error < math.inf or not 0 <= floor < math.inf or elements < 1:
         raise UsageError("max_error and elements must be positive numbers, and floor must not be negative.")
-    target = Target(fn, *_clip_domain(domain, format), max_error, floor if relative else None, format)
+    target = as_target(fn, domain, max_error, floor if relative else None, Format(ring_bits, fraction_bits))
+    target = _with_limits(target, limits)
     if samples is not None:
         target = dataclasses.replace(target, samples=_summarize(samples, target))
+    price = pricing(minimize, elements)
+    found = search(target, price) or _explain_failure(target)
+    return _beyond_the_domain(found, target, price)
+
+
+def as_target(
+    fn: Fittable, domain: tuple[float, float] | None, budget: float, floor: float | None, format: Format
+) -> Target:
+    """The solver's task, after all that can be checked about the function and its domain."""
+    landmarks = None
+    if isinstance(fn, tuple | list) and len(fn) == 2:
+        fn = Points(fn[0], fn[1], tolerance=budget / 4)
+        low, high = fn.domain if domain is None else _interval("domain", domain)
+        if low >= fn.domain[1] or high <= fn.domain[0]:
+            raise UsageError(f"The points run from {fn.x[0]:g} to {fn.x[-1]:g}. Choose a domain there, or none.")
+        domain, landmarks = (max(low, fn.domain[0]), min(high, fn.domain[1])), fn.x
+    if not callable(fn):
+        raise UsageError(f"fn must be a function of an array, or a pair of arrays (x, y), not {type(fn).__name__}.")
+    low, high = _within_reach(EVERYWHERE if domain is None else _interval("domain", domain), format)
+    target = Target(fn, low, high, budget, floor, format, landmarks=landmarks)
     target.check()
-    price = _price(minimize, elements)
-    return search(target, price) or _explain_failure(target)
+    return dataclasses.replace(target, keeps_zero=target.is_odd)
 
 
-def search(target: Target, price: Price = lambda cost: (cost.bytes, round(cost.messages, 3))) -> Piecewise | None:
-    """The cheapest fit that meets the target, made as accurate as that cost allows."""
-    winners = _cheapest(target, price, _TAIL_SHARES[0]) or _cheapest(target, price, 0.3)
-    fits = list(winners.values())
-    for design in winners:
-        layouts = {
-            (frame.start, frame.stop): frame
-            for share in _TAIL_SHARES
-            for frame in filter(design.suits, target.frames(share))
-        }
-        for frame in list(layouts.values())[: None if design.single else int(target.samples is not None)]:
-            fits += itertools.islice(design.fits(frame, favour_samples=target.samples is not None), 1)
-    fits = [each for each in fits if price(each.cost) <= price(fits[0].cost)]
-    return min(fits, key=lambda each: sample_error(each, target) if target.samples else each.max_error, default=None)
+def _interval(what: str, ends: tuple[float, float]) -> tuple[float, float]:
+    try:
+        low, high = map(float, ends)
+    except (TypeError, ValueError):
+        raise UsageError(f"The {what} must be two numbers, (low, high), not {ends!r}.") from None
+    if not low < high:
+        remedy = f"Did you mean ({high:g}, {low:g})?" if high < low else "Give two different numbers."
+        raise UsageError(f"The {what} ({low:g}, {high:g}) must run from low to high. {remedy}")
+    return low, high
 
 
-def _summarize(samples: ArrayLike, target: Target) -> tuple[np.ndarray, np.ndarray]:
+def _within_reach(domain: tuple[float, float], format: Format) -> tuple[float, float]:
+    largest, narrowest = reach(format), 16 * format.ulp
+    low, high = max(domain[0], -largest), min(domain[1], largest)
+    if any(largest < abs(end) < math.inf for end in domain) or high - low < narrowest:
+        raise UsageError(f"The domain must lie within ±{largest:.0f} and be at least {narrowest:.2g} wide.")
+    return low, high
+
+
+def _with_limits(target: Target, limits: tuple[float, float]) -> Target:
+    lowest, highest = _interval("limits", limits)
+    y = target(target.grid)
+    if y.min() < lowest or y.max() > highest:
+        raise UsageError(f"The function runs from {y.min():g} to {y.max():g}, beyond the limits. Widen the limits.")
+    return dataclasses.replace(target, limits=(lowest, highest))
+
+
+def _summarize(samples: ArrayLike, target: Target) -> Samples:
     """The samples within the domain as equally likely values, for the mean square error."""
     values = np.asarray(samples, np.float64).ravel()
     if not np.isfinite(values).all():
@@ -95,179 +121,44 @@ def _summarize(samples: ArrayLike, target: Target) -> tuple[np.ndarray, np.ndarr
     values = values[(values >= target.low) & (values <= target.high)]
     if not values.size:
         raise UsageError("No sample lies in the domain. Give inputs to the function, or widen the domain.")
-    return np.quantile(values, (np.arange(_SAMPLE_BINS) + 0.5) / _SAMPLE_BINS), np.eye(_SAMPLE_BINS) / math.sqrt(
-        _SAMPLE_BINS
-    )
+    quantiles = np.quantile(values, (np.arange(_SAMPLE_BINS) + 0.5) / _SAMPLE_BINS)
+    return Samples(quantiles, np.eye(_SAMPLE_BINS) / math.sqrt(_SAMPLE_BINS))
 
 
-@dataclass(frozen=True)
-class _Design:
-    """A choice of circuit, without its coefficients."""
-
-    symmetry: str
-    squarings: int
-    scheme: Scheme
-    degree: int
-    # For several pieces, the inner breaks.
-    cuts: tuple[float, ...] = ()
-
-    @property
-    def single(self) -> bool:
-        return not self.cuts
-
-    def suits(self, frame: Frame) -> bool:
-        return (frame.symmetry, frame.squarings) == (self.symmetry, self.squarings)
-
-    def least_cost(self, frame: Frame) -> Cost:
-        """The cost if the input needs no scaling."""
-        breaks = tuple(map(float, range(len(self.cuts) + 2)))
-        lead = (1.0,) if self.scheme == "square" else ()
-        pieces = [Piece(0, 1, (edge + 0.3,) * (self.degree + 1 - len(lead)) + lead) for edge in breaks[1:]]
-        return self._assemble(frame, breaks, pieces).cost
-
-    def fits(self, frame: Frame, favour_samples: bool = False) -> Iterator[Piecewise]:
-        """Those coefficients for this design that meet the budget on SPU, cheapest first."""
-        breaks = (frame.start, *(cut for cut in self.cuts if frame.start < cut < frame.stop), frame.stop)
-        intervals = [Interval(frame, *ends, self.degree) for ends in itertools.pairwise(breaks)]
-        if any(interval.least_squares()[1] > 1 for interval in intervals):
-            return
-        solutions = [interval.minimax() for interval in intervals]
-        if max(error for _, error in solutions) > 1:
-            return
-        # Rounding on SPU takes part of the budget, so a fit that leans on the bound must stop short of it.
-        for limit in (0.985, 0.95, 0.85, 0.6) if favour_samples else (None,):
-            for pieces in self._layouts(intervals, [series for series, _ in solutions], limit):
-                candidate = self._assemble(frame, breaks, pieces)
-                if (error := worst_error(candidate, frame.target)) <= frame.target.budget:
-                    yield dataclasses.replace(candidate, max_error=error)
-
-    def _layouts(
-        self, intervals: list[Interval], series: list[np.ndarray], limit: float | None
-    ) -> Iterator[list[Piece]]:
-        if limit:
-            series = [part.favour_samples(each, limit, False) for part, each in zip(intervals, series, strict=True)]
-        unit_gains = [2.0 ** -math.ceil(math.log2(interval.radius)) for interval in intervals]
-        if self.scheme == "horner":  # A shared, whole gain is free; one for each piece rounds better.
-            for gains in [max(1.0, min(unit_gains))] * len(intervals), unit_gains:
-                yield [part.piece(each, gain) for part, each, gain in zip(intervals, series, gains, strict=True)]
-            return
-        # Scale the input down until the leading coefficient can be a whole number, and refit the others around it.
-        interval, top = intervals[0], series[0][-1]
-        scales = (max(1.0, unit_gains[0]) * 2.0**-shift for shift in range(32))
-        for gain in itertools.islice((g for g in scales if 0.5 <= abs(top * interval.lead_per_top(g)) < 2**24), 3):
-            whole = round(top * interval.lead_per_top(gain)) or math.copysign(1, top)
-            refitted, error = interval.minimax(whole / interval.lead_per_top(gain))
-            if error <= 1:
-                refitted = interval.favour_samples(refitted, limit, True) if limit else refitted
-                yield [interval.piece(refitted, gain, whole_lead=True)]
-
-    def _assemble(self, frame: Frame, breaks: Sequence[float], pieces: Sequence[Piece]) -> Piecewise:
-        target = frame.target
-        return Piecewise(
-            tuple(breaks),
-            tuple(pieces),
-            *target.tails,
-            frame.symmetry,
-            self.scheme,
-            self.squarings,
-            floor=target.floor,
-            format=target.format,
-        )
+def _beyond_the_domain(found: Piecewise, target: Target, price: Pricing) -> Piecewise:
+    """A fit that holds for all inputs at the same price, or else `found`, marked with where it holds."""
+    if isinstance(target.fn, Points):  # Its tails are a guess.
+        return dataclasses.replace(found, domain=(target.low, target.high))
+    largest, (left, right) = reach(target.format), target.asymptotes
+    holds = (-largest if left else target.low, largest if right else target.high)
+    if holds == (-largest, largest):
+        return found
+    wide = dataclasses.replace(target, low=-largest, high=largest)
+    if _has_straight_tails(wide) and (everywhere := search(wide, price, ceiling=price(found.cost))):
+        return everywhere
+    return dataclasses.replace(found, domain=holds)
 
 
-def _cheapest(target: Target, price: Price, tail_share: float) -> dict[_Design, Piecewise]:
-    """The designs that meet the target at the least price, each with one fit."""
-    found: dict[_Design, Piecewise] = {}
-    lowest = (math.inf, math.inf)
-
-    def could_win(design: _Design, frame: Frame) -> bool:
-        least = price(design.least_cost(frame))
-        return least < lowest or (least == lowest and design.single)
-
-    def attempt(design: _Design, frame: Frame) -> bool:
-        nonlocal lowest
-        for candidate in itertools.islice(design.fits(frame), 1):
-            found[design], lowest = candidate, min(lowest, price(candidate.cost))
-        return design in found
-
-    frames = list(target.frames(tail_share))
-    schemes: list[tuple[Scheme, range]] = [("square", range(2, MAX_DEGREE + 1, 2)), ("horner", range(MAX_DEGREE + 1))]
-    for (scheme, degrees), frame in itertools.product(schemes, frames):
-        for degree in degrees:
-            design = _Design(frame.symmetry, frame.squarings, scheme, degree)
-            if not could_win(design, frame) or attempt(design, frame):
-                break
-    for degree, frame in itertools.product((8, 6, 5, 4, 3, 2, 1, 0), frames):
-        for share in (1.0, 0.7, 0.35) if frame.squarings in (0, 3) else ():
-            design = _Design(frame.symmetry, frame.squarings, "horner", degree)
-            for cut in _greedy_cuts(frame, degree, share):
-                design = dataclasses.replace(design, cuts=(*design.cuts, cut))
-                if len(design.cuts) >= MAX_PIECES or not could_win(design, frame):
-                    break
-            else:
-                if not design.single and not attempt(design, frame):
-                    continue  # Rounding broke the budget, so leave it more room.
-            break
-    return {design: candidate for design, candidate in found.items() if price(candidate.cost) == lowest}
-
-
-def _greedy_cuts(frame: Frame, degree: int, share: float) -> Iterator[float]:
-    """Makes each piece as long as it can be, from left to right."""
-    ulp, start = frame.target.format.ulp, frame.start
-
-    def error(stop: float) -> float:
-        return Interval(frame, start, stop, degree).least_squares()[2]
-
-    while frame.stop - start > 1.5 * ulp and error(frame.stop) > share:
-        good, bad = 1, round((frame.stop - start) / ulp)  # Lengths in ulps. One point always fits.
-        while bad - good > 1:
-            middle = max(math.isqrt(good * bad), good + 1)
-            good, bad = (middle, bad) if error(start + middle * ulp) <= share else (good, middle)
-            # A smooth function fails gradually. Only a jump needs its place found to the last bit.
-            if bad - good < good / 64 and error(start + bad * ulp) < 2 * share:
-                break
-        start += good * ulp
-        yield start
-
-
-def sample_error(candidate: Piecewise, target: Target) -> float:
-    assert target.samples is not None
-    (x, mixing), reals = target.samples, Reals(np.float64, np)
-    errors = (reals.store(candidate.circuit(reals.load(x)), np.float64) - target(x)) / target.scale(x)
-    return float(np.sum((mixing @ errors) ** 2))
-
-
-def _price(objective: str, elements: int) -> Price:
-    if objective in NETWORKS:
-        return lambda cost: (NETWORKS[objective].seconds(cost.stacked(elements)), cost.bytes)
-    if objective == "messages":
-        return lambda cost: (round(cost.messages, 3), cost.bytes)
-    return lambda cost: (cost.bytes, round(cost.messages, 3))
-
-
-def _clip_domain(domain: tuple[float, float], format: Format) -> tuple[float, float]:
+def _has_straight_tails(target: Target) -> bool:
     try:
-        low, high = map(float, domain)
-    except (TypeError, ValueError):
-        raise UsageError(f"The domain must be two numbers, (low, high), not {domain!r}.") from None
-    if not low < high:
-        remedy = f"Did you mean ({high:g}, {low:g})?" if high < low else "Give two different numbers."
-        raise UsageError(f"The domain ({low:g}, {high:g}) must run from low to high. {remedy}")
-    reach = min(format.limit(2) / 2, 2.0**25)
-    if any(reach < abs(end) < math.inf for end in (low, high)) or min(high, reach) - max(low, -reach) < 16 * format.ulp:
-        raise UsageError(f"The domain must lie within ±{reach:.0f} and be at least {16 * format.ulp:.2g} wide.")
-    return max(low, -reach), min(high, reach)
+        target.check()
+    except (ArithmeticError, ValueError):  # The function need not be defined outside the domain that the user gave.
+        return False
+    return all(target.asymptotes)
 
 
-def _explain_failure(target: Target) -> Piecewise:
+def _explain_failure(target: Target) -> NoReturn:
     """Raises an error that names a budget that can be met."""
     start = f"No circuit meets max_error={target.budget:g} with {target.format.fraction_bits} fraction bits."
     if target.floor == 0 and np.abs(target(target.grid)).min() < target.format.ulp / target.budget:
         remedy = "Set floor, so that errors are relative to max(|f(x)|, floor), or use absolute error."
         raise UsageError(f"{start} The function comes too close to 0 for that relative error. {remedy}")
     budget = max(target.budget, target.format.ulp)
-    for _ in range(6):
+    for _ in range(_LOOSER_BUDGETS):
         budget = float(f"{budget * 5:.0e}")
         if search(dataclasses.replace(target, budget=budget, samples=None)):
-            raise UsageError(f"{start} max_error={budget:g} can be had; for less, raise ring_bits and fraction_bits.")
+            remedy = "narrow the domain, or raise ring_bits and fraction_bits"
+            if isinstance(target.fn, Points):
+                remedy = "smooth the points if they are noisy"
+            raise UsageError(f"{start} max_error={budget:g} can be had; for less, {remedy}.")
     raise UsageError(f"{start} The function is too steep or too wavy, even for {budget:g}. Narrow the domain.")

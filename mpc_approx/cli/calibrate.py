@@ -29,6 +29,9 @@ def run(options: argparse.Namespace) -> None:
     from mpc_approx.analysis import calibration
     from mpc_approx.reports import tables, terminal
 
-    result = calibration.calibrate_model(models.load(options.model), text)
+    result = calibration.calibrate_model(models.load(options.model, revision=options.revision), text)
     result.policy.save(options.save)
-    common.print_json(result.layers) if options.json else terminal.print_tables(tables.of_calibration(result))
+    if options.json:
+        common.print_json(result.layers)
+    else:
+        terminal.print_tables(tables.of_calibration(result))

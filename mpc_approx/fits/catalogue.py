@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from mpc_approx.circuit.format import Format
-from mpc_approx.fits.piecewise import Line, Piece, Piecewise
+from mpc_approx.fits import curve
+from mpc_approx.fits.curve import Line, Piece
+from mpc_approx.fits.piecewise import Piecewise
 
 PATH = Path(__file__).with_name("coefficients.json")
 PRESETS = ("fast", "default", "precise")
@@ -36,6 +38,14 @@ def entry(key: str) -> Piecewise:
 def activation(name: str, preset: str) -> Piecewise:
     fit = entry(f"{name}/{preset}")
     return dataclasses.replace(fit, gradient=fit if name == "exp" else entry(f"{name}/gradient"))
+
+
+@functools.lru_cache(maxsize=256)
+def exponential_unit(preset: str, depth: float, width: float, slope: float) -> Piecewise:
+    """depth·(exp(x/width) − 1) below 0, and slope·x above. The whole ELU family scales one fit, and so its error."""
+    unit = entry(f"elu/{preset}")
+    scaled = curve.stretched(unit, 1 / width, depth)
+    return dataclasses.replace(scaled, right=Line(0.0, slope), max_error=unit.max_error * max(depth, 1))
 
 
 def half_exp(preset: str, row: int) -> Piecewise:

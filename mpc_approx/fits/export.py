@@ -5,13 +5,13 @@ from __future__ import annotations
 import keyword
 
 from mpc_approx.errors import UsageError
-from mpc_approx.fits.piecewise import Line, Piecewise
+from mpc_approx.fits.curve import Curve, Line
 
 _TEMPLATE = '''import jax.numpy as jnp
 
 
 def {name}(x):
-    """A piecewise polynomial from mpc-approx, within {error:.2g} of its target ({kind})."""
+    """A piecewise polynomial from mpc-approx, {promise}."""
     x = jnp.asarray(x)
     dtype = jnp.result_type(x, float)
     x = x.astype(jnp.promote_types(dtype, jnp.float32))
@@ -25,12 +25,13 @@ def {name}(x):
         piece = jnp.zeros_like(x) + coefficients[-1]
         for coefficient in coefficients[-2::-1]:
             piece = piece * t + coefficient
-        y = jnp.where(inside, piece{power}, y)
+        y = jnp.where(inside, {piece}, y)
     return ({result}).astype(dtype)
 '''
 
 
-def to_source(fit: Piecewise, name: str) -> str:
+def to_source(fit: Curve, name: str, promise: str) -> str:
+    """The function `name`, whose docstring ends with the `promise` about its error."""
     if not name.isidentifier() or keyword.iskeyword(name) or name == "jnp":
         raise UsageError(f"{name!r} cannot be the name of a Python function. Use letters, digits and underscores.")
     left, right = _line(fit.left), _line(fit.right)
@@ -39,14 +40,17 @@ def to_source(fit: Piecewise, name: str) -> str:
         "even": f"y + jnp.where(x < 0, {left}, {right})",
         "odd": f"jnp.where(x < 0, {left} - y, {right} + y)",
     }[fit.symmetry]
-    rows = zip(fit.breaks, fit.breaks[1:], fit.pieces, strict=False)
+    pieces, piece = fit.pieces, f"piece ** {2**fit.squarings}" if fit.squarings else "piece"
+    if fit.scheme == "factored":
+        at_zero, quotient = pieces[0].factored()
+        pieces, piece = (quotient,), f"({at_zero!r} + position * piece) ** {2**fit.squarings}".removesuffix(" ** 1")
+    rows = zip(fit.breaks, fit.breaks[1:], pieces, strict=False)
     return _TEMPLATE.format(
         name=name,
-        error=fit.max_error,
-        kind="absolute" if fit.floor is None else "relative",
+        promise=promise,
         position="x" if fit.symmetry == "none" else "jnp.where(x < 0, -x, x)",
-        pieces="\n".join(f"        {(a, b, piece.centre, piece.gain, piece.coefficients)!r}," for a, b, piece in rows),
-        power=f" ** {2**fit.squarings}" if fit.squarings else "",
+        pieces="\n".join(f"        {(a, b, each.centre, each.gain, each.coefficients)!r}," for a, b, each in rows),
+        piece=piece,
         result=result,
     )
 
@@ -54,5 +58,5 @@ def to_source(fit: Piecewise, name: str) -> str:
 def _line(line: Line | None) -> str:
     line = line or Line(0.0)
     # SPU would truncate even a product with 1.0, and so limit x to 2^26.
-    term = {0: "", 1: " + x", -1: " - x"}.get(line.slope, f" + {line.slope!r} * x")  # type: ignore[call-overload]
+    term = {0.0: "", 1.0: " + x", -1.0: " - x"}.get(line.slope, f" + {line.slope!r} * x")
     return f"{line.intercept!r}{term}"

@@ -9,11 +9,12 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 
-def horner(x: Array, coefficients: Sequence[float]) -> Array:
-    y = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
+def horner(x: Array, coefficients: Sequence[ArrayLike]) -> Array:
+    y = coefficients[-1] * x + coefficients[-2]
+    for coefficient in coefficients[-3::-1]:
         y = y * x + coefficient
     return y
 
@@ -22,7 +23,7 @@ def _puma(x: Array, edges: Sequence[float], low: Sequence[float], middle: Sequen
     """0, then two polynomials, then x. The powers are shared, and only even ones are needed above the third."""
     square = x * x
     fourth = square * square
-    powers = {0: 1, 1: x, 2: square, 3: square * x, 4: fourth, 6: fourth * square}
+    powers: dict[int, ArrayLike] = {0: 1, 1: x, 2: square, 3: square * x, 4: fourth, 6: fourth * square}
     low_piece, middle_piece = (sum(c * powers[i] for i, c in enumerate(each) if c) for each in (low, middle))
     first, second, third = (x < edge for edge in edges)
     return jnp.where(first ^ second, low_piece, 0) + jnp.where(second ^ third, middle_piece, 0) + jnp.where(third, 0, x)
@@ -51,7 +52,7 @@ def shaft_gelu(x: Array) -> Array:
     return around_relu(x, 3, lambda a: horner(a, (0.00410626, -0.55386347, 0.5658561, -0.19719836, 0.02328962)))
 
 
-def _clipped_softmax(x: Array, where: Array, clip_before_sum: bool) -> Array:
+def _clipped_softmax(x: Array, where: Array | None, *, clip_before_sum: bool) -> Array:
     x = x if where is None else jnp.where(where, x, -jnp.inf)
     shifted = x - x.max(-1, keepdims=True)
     exps = jnp.exp(shifted)

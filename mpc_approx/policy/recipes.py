@@ -1,9 +1,10 @@
-"""Whole recipes for `check` and `profile`: our presets, and the ways that people run models on stock SPU."""
+"""The recipes: whole published ways to run a model on stock SPU, which are our baselines."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from mpc_approx.circuit.settings import SpuSettings
 from mpc_approx.errors import UsageError
 from mpc_approx.fits.catalogue import PRESETS
 from mpc_approx.policy import published
-from mpc_approx.policy.rules import Policy, as_policy
+from mpc_approx.policy.rules import Choice, Function, Policy, as_policy
 from mpc_approx.support.interception import swapped_attribute
 
 
@@ -26,6 +27,13 @@ class Recipe:
     settings: SpuSettings = field(default_factory=SpuSettings)
     # The tutorial assigns its GELU to `jax.nn.gelu`, which transformers' models never look up.
     assigns_gelu: bool = False
+    # Whether generation keeps keys and values from one token to the next.
+    uses_cache: bool = True
+
+    def published_for(self, function: str) -> Callable[..., jax.Array] | None:
+        """The published approximation that stands for this function, if any does."""
+        choice = self.policy.rule_for(function, "").choice
+        return published.PUBLISHED.get(function, {}).get(choice) if isinstance(choice, str) else None
 
     def hand_made_patches(self) -> contextlib.AbstractContextManager[Any]:
         if not self.assigns_gelu:
@@ -33,18 +41,21 @@ class Recipe:
         return swapped_attribute(jax.nn, "gelu", lambda _, x, approximate=True: published.puma_gelu(x))
 
 
-def _on_stock_spu(name: str, exp_squarings: int, **choices: Any) -> Recipe:
+def _on_stock_spu(
+    name: str, choices: dict[Function, Choice], *, exp_squarings: int, uses_cache: bool = False
+) -> Recipe:
     settings = SpuSettings(exp_squarings=exp_squarings, invert_before_broadcast=bool(choices), baseline=True)
-    return Recipe(name, Policy("exact", rewrites=False, **choices), settings, assigns_gelu=name == "tutorial")
+    policy = Policy("exact", functions=choices, rewrites=False)
+    return Recipe(name, policy, settings, assigns_gelu=name == "tutorial", uses_cache=uses_cache)
 
 
 PUBLISHED_RECIPES = {
     recipe.name: recipe
     for recipe in (
-        _on_stock_spu("stock", 8),
-        _on_stock_spu("tutorial", 5, softmax="tutorial"),
-        _on_stock_spu("puma", 5, softmax="puma", gelu="puma", silu="puma"),
-        _on_stock_spu("best", 8, softmax="puma", gelu="shaft", silu="puma"),
+        _on_stock_spu("stock", {}, exp_squarings=8),
+        _on_stock_spu("tutorial", {"softmax": "tutorial"}, exp_squarings=5),
+        _on_stock_spu("puma", {"softmax": "puma", "gelu": "puma", "silu": "puma"}, exp_squarings=5),
+        _on_stock_spu("best", {"softmax": "puma", "gelu": "shaft", "silu": "puma"}, exp_squarings=8, uses_cache=True),
     )
 }
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import collections
 import dataclasses
 import glob
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,23 +16,26 @@ from mpc_approx import fitting
 from mpc_approx.analysis.calibration.sensitivity import BINS, Sensitivity, as_rows, binned_form
 from mpc_approx.circuit.settings import SpuSettings
 from mpc_approx.compiler import estimate, pipeline
-from mpc_approx.compiler.graph import Graph, Node
+from mpc_approx.compiler.graph import Node
 from mpc_approx.compiler.passes import fuse
-from mpc_approx.compiler.prepare import trace_model
-from mpc_approx.compiler.tracing.trace import is_array
+from mpc_approx.compiler.program import TracedModel, optimize_model, trace_model
 from mpc_approx.errors import UsageError
-from mpc_approx.fits.functions import FUNCTIONS
+from mpc_approx.fits.functions import LIMITS
 from mpc_approx.fits.piecewise import Piecewise
-from mpc_approx.fits.solver.target import Target
+from mpc_approx.fits.solver.search import sample_error, search
+from mpc_approx.fits.solver.target import EVERYWHERE, Samples
 from mpc_approx.kernels.activation import Activation
 from mpc_approx.kernels.softmax import Softmax
+from mpc_approx.models.model import Model
 from mpc_approx.policy.ledger import Ledger
-from mpc_approx.policy.rules import Policy
+from mpc_approx.policy.rules import Choice, Function, Policy
 
 # Budgets to try, relative to the default's. Looser ones let rare inputs be further off, so that the rest can be closer.
 _BUDGETS = (0.7, 1, 1.5, 2, 2.5)
 # A pass that keeps only the last token prunes the last layer, and with it part of what its softmax would save.
 _SPENT_SHARE = 0.9
+# The first two promise relative errors. One rule could not tell apart the alphas of the others.
+_LEFT_ALONE = ("exp", "log_sigmoid", "elu", "celu")
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,23 @@ class Calibration:
     layers: list[Observed]
 
 
-@dataclass(frozen=True)
-class _Option:
+class _Site(NamedTuple):
+    """The calls of one activation in one module, which share a rule."""
+
+    path: str
+    kernel: Activation
+
+
+class _Option(NamedTuple):
     damage: float
     extra_bytes: float
-    fit: Piecewise = dataclasses.field(compare=False)
+    fit: Piecewise
+
+
+class _Plan(NamedTuple):
+    damage: float
+    fast_softmax: list[str]
+    chosen: dict[_Site, _Option]
 
 
 def calibrate(function: Callable[..., Any], weights: Any, *inputs: Any, logits: bool = True) -> Calibration:
@@ -73,111 +87,141 @@ def calibrate(function: Callable[..., Any], weights: Any, *inputs: Any, logits: 
       function, weights, *inputs: as for `prepare`, with real sample data. The function must be differentiable.
       logits: the first output holds logits along its last axis. If not, its mean square error is minimised.
     """
-    traced = trace_model(function, weights, inputs).graph
-    graph = pipeline.recognize(traced)
-    sites = [
-        node
-        for node in graph.nodes
-        if type(node.kernel) in (Activation, Softmax) and node.kernel.pending and node.kind != "exp" and node.size
-    ]
+    model = trace_model(function, weights, inputs)
+    graph = pipeline.recognize(model.graph)
+    sites = [node for node in graph.nodes if _can_calibrate(node)]
     if all(node.kind == "softmax" for node in sites) or not graph.outputs[0].is_float:
         raise UsageError("Calibration needs a function that calls an activation and returns floats, such as logits.")
-    arrays = filter(is_array, jax.tree.leaves((weights, inputs)))
-    sensitivity = Sensitivity(
-        graph, sites, [jnp.asarray(x, node.dtype) for x, node in zip(arrays, graph.inputs, strict=True)], logits
-    )
+    operands = zip(model.operands(weights, inputs), graph.inputs, strict=True)
+    sensitivity = Sensitivity(graph, sites, [jnp.asarray(x, node.dtype) for x, node in operands], logits=logits)
 
-    forms: dict[tuple[str, Activation], Any] = collections.defaultdict(float)
-    harm: dict[str, float] = collections.defaultdict(float)
+    forms, softmax_damage = _measure_damage(sensitivity)
+    nodes_at = {site: [node for node in sites if (node.path, node.kernel) == site] for site in forms}
+    options = {site: _options(site, forms[site], nodes_at[site]) for site in forms}
+    plan = min(_plans(options, softmax_damage, _softmax_savings(model)), key=lambda plan: plan.damage)
+
+    layers = []
+    for site, chosen in plan.chosen.items():
+        x = np.concatenate([np.ravel(sensitivity.operands[node][0]) for node in nodes_at[site]])
+        layers.append(_observed(site, x, default=options[site][0], chosen=chosen))
+    return Calibration(_as_policy(plan), layers)
+
+
+def _can_calibrate(node: Node) -> bool:
+    is_open = type(node.kernel) in (Activation, Softmax) and node.kernel.pending
+    return is_open and node.kind not in _LEFT_ALONE and node.size > 0
+
+
+def _measure_damage(sensitivity: Sensitivity) -> tuple[dict[_Site, np.ndarray], dict[str, float]]:
+    """Each activation's `binned_form`, and for each module the damage that the fast softmax would do there."""
+    forms: dict[_Site, np.ndarray] = {}
+    softmax_damage: dict[str, float] = collections.defaultdict(float)
     for node, gradient in sensitivity.gradients():
         operands = sensitivity.operands[node]
         if node.kind == "softmax":
             change = dataclasses.replace(node.kernel, choice="fast")(*operands) - node.kernel(*operands)
-            harm[node.path] += np.sum((gradient * as_rows(change)).sum(-1) ** 2)
+            softmax_damage[node.path] += np.sum((gradient * as_rows(change)).sum(-1) ** 2)
         else:
-            forms[node.path, node.kernel] += binned_form(operands[0], gradient)
-
-    members = {site: [node for node in sites if (node.path, node.kernel) == site] for site in forms}
-    options = {site: _options(*site, forms[site], members[site]) for site in forms}
-    # Try the fast softmax in the layers that mind it least, one more each time, and keep the best outcome.
-    before, after = (_softmax_bytes(traced, preset) for preset in ("default", "fast"))
-    order = sorted(
-        (path for path in harm if path and before[path] > after[path]),
-        key=lambda path: harm[path] / (before[path] - after[path]),
-    )
-    plans = [
-        (order[:n], _spend(options, _SPENT_SHARE * sum(before[path] - after[path] for path in order[:n])))
-        for n in range(len(order) + 1)
-    ]
-    cheapened, fits = min(
-        plans, key=lambda plan: sum(map(harm.__getitem__, plan[0])) + sum(each.damage for each in plan[1].values())
-    )
-
-    modules: dict[str, dict[str, Any]] = collections.defaultdict(
-        dict, {glob.escape(path): {"softmax": "fast"} for path in cheapened}
-    )
-    layers = []
-    for (path, kernel), chosen in fits.items():
-        modules[glob.escape(path) or "*"][kernel.name] = dataclasses.replace(chosen.fit, gradient=kernel.fit.gradient)
-        x = np.concatenate([np.ravel(sensitivity.operands[node][0]) for node in members[path, kernel]])
-        quartiles = tuple(np.quantile(x[:: x.size // 100_000 + 1], (0.25, 0.5, 0.75)).tolist())
-        errors = options[path, kernel][0].damage, chosen.damage, chosen.fit.max_error
-        layers.append(Observed(path, kernel.name, float(x.min()), float(x.max()), quartiles, *errors))
-    # A rule also covers the modules below its own, so the deepest come first.
-    ordered = dict(sorted(modules.items(), key=lambda item: (item[0] == "*", -item[0].count("/"))))
-    return Calibration(Policy(modules=ordered), layers)
+            site = _Site(node.path, node.kernel)
+            forms[site] = forms.get(site, 0) + binned_form(operands[0], gradient)
+    return forms, softmax_damage
 
 
-def _options(path: str, kernel: Activation, form: np.ndarray, nodes: list[Node]) -> list[_Option]:
+def _options(site: _Site, form: np.ndarray, nodes: list[Node]) -> list[_Option]:
     """The default fit, then those made for this site."""
     if not np.isfinite(form).all():
         raise UsageError(
-            f"The sample gives NaN or infinity at {path or 'the top level'}. Run check() to find the cause."
+            f"The sample gives NaN or infinity at {site.path or 'the top level'}. Run check() to find the cause."
         )
+    # The damage δᵀ·form·δ is total·|mixing·δ|², which the solver can minimise.
     values, vectors = np.linalg.eigh(form)
-    default, total = kernel.fit, max(values.sum(), 1e-300)
-    samples = BINS, np.sqrt(values.clip(0) / total)[:, None] * vectors.T
-    target = Target(FUNCTIONS[kernel.function], -(2.0**25), 2.0**25, default.max_error, samples=samples)
-    found = (fitting.search(dataclasses.replace(target, budget=default.max_error * factor)) for factor in _BUDGETS)
+    total = max(values.sum(), 1e-300)
+    mixing = np.sqrt(values.clip(0) / total)[:, None] * vectors.T
+
+    kernel, default = site.kernel, site.kernel.fit
+    target = fitting.as_target(kernel.reference, None, default.max_error, None, default.format)
+    target = dataclasses.replace(target, samples=Samples(BINS, mixing), limits=LIMITS.get(kernel.function, EVERYWHERE))
+    found = (search(dataclasses.replace(target, budget=default.max_error * factor)) for factor in _BUDGETS)
     fits = [dataclasses.replace(fit, max_error=fit.max_error * fuse.ROUNDING_ROOM) for fit in (default, *found) if fit]
 
     def sent(choice: Piecewise | str) -> float:
         chosen = dataclasses.replace(kernel, choice=choice)
         return sum(fuse.cheapest(chosen, *node.inputs).bill([node.aval], [True]).bytes for node in nodes)
 
-    return [_Option(fitting.sample_error(fit, target) * total, sent(fit) - sent("default"), fit) for fit in fits]
+    return [_Option(sample_error(fit, target) * total, sent(fit) - sent("default"), fit) for fit in fits]
 
 
-def _spend(options: dict[Any, list[_Option]], allowance: float) -> dict[Any, _Option]:
+def _plans(
+    options: dict[_Site, list[_Option]], softmax_damage: dict[str, float], savings: dict[str, float]
+) -> Iterator[_Plan]:
+    """The fast softmax in no module, and then in one more each time, from those that mind it least for each byte."""
+    # A rule for the top level, whose path is empty, would cover every module.
+    paths = [path for path in softmax_damage if path and savings.get(path, 0) > 0]
+    paths.sort(key=lambda path: softmax_damage[path] / savings[path])
+    for count in range(len(paths) + 1):
+        fast = paths[:count]
+        chosen = _spend(options, _SPENT_SHARE * sum(savings[path] for path in fast))
+        damage = sum(softmax_damage[path] for path in fast) + sum(option.damage for option in chosen.values())
+        yield _Plan(damage, fast, chosen)
+
+
+def _spend(options: dict[_Site, list[_Option]], allowance: float) -> dict[_Site, _Option]:
     """The best free option at each site, then the upgrades that do most per byte while the allowance lasts."""
 
     def best(candidates: list[_Option], limit: float) -> _Option:
         return min((each for each in candidates if each.extra_bytes <= limit), key=lambda each: each.damage)
 
     chosen = {site: best(candidates, 0) for site, candidates in options.items()}
-    upgrades = {
-        site: upgrade
-        for site, candidates in options.items()
-        if (upgrade := best(candidates, allowance)).extra_bytes > 0
-    }
-    for site in sorted(
-        upgrades, key=lambda site: (upgrades[site].damage - chosen[site].damage) / upgrades[site].extra_bytes
-    ):
+    affordable = {site: best(candidates, allowance) for site, candidates in options.items()}
+    upgrades = {site: option for site, option in affordable.items() if option.extra_bytes > 0}
+
+    def gain_per_byte(site: _Site) -> float:
+        return (chosen[site].damage - upgrades[site].damage) / upgrades[site].extra_bytes
+
+    for site in sorted(upgrades, key=gain_per_byte, reverse=True):
         if upgrades[site].extra_bytes <= allowance:
-            chosen[site], allowance = upgrades[site], allowance - upgrades[site].extra_bytes
+            chosen[site] = upgrades[site]
+            allowance -= upgrades[site].extra_bytes
     return chosen
 
 
-def _softmax_bytes(traced: Graph, preset: str) -> dict[str, float]:
-    sent: dict[str, float] = collections.defaultdict(float)
-    for node in pipeline.optimize(traced, Ledger(Policy(softmax=preset))).nodes:
-        sent[node.path] += estimate.node_cost(node, SpuSettings()).bytes if node.kind == "softmax" else 0
-    return sent
+def _softmax_savings(model: TracedModel) -> dict[str, float]:
+    """The bytes that the fast softmax saves in each module, in the program that would run."""
+    savings: dict[str, float] = collections.defaultdict(float)
+    for preset, sign in ("default", 1), ("fast", -1):
+        for node in optimize_model(model, Ledger(Policy(softmax=preset))).graph.nodes:
+            if node.kind == "softmax":
+                savings[node.path] += sign * estimate.node_cost(node, SpuSettings()).bytes
+    return savings
 
 
-def calibrate_model(model: Any, text: str) -> Calibration:
+def _as_policy(plan: _Plan) -> Policy:
+    modules: dict[str, dict[Function, Choice]] = {glob.escape(path): {"softmax": "fast"} for path in plan.fast_softmax}
+    for (path, kernel), option in plan.chosen.items():
+        fit = dataclasses.replace(option.fit, gradient=kernel.fit.gradient)
+        modules.setdefault(glob.escape(path) or "*", {})[kernel.name] = fit
+    # A rule also covers the modules below its own, so the deepest come first.
+    deepest_first = sorted(modules, key=lambda path: (path == "*", -path.count("/")))
+    return Policy(modules={path: modules[path] for path in deepest_first})
+
+
+def _observed(site: _Site, x: np.ndarray, *, default: _Option, chosen: _Option) -> Observed:
+    thinned = x[:: x.size // 100_000 + 1]
+    return Observed(
+        path=site.path,
+        function=site.kernel.name,
+        lowest=float(x.min()),
+        highest=float(x.max()),
+        quartiles=tuple(np.quantile(thinned, (0.25, 0.5, 0.75)).tolist()),
+        default_error=default.damage,
+        calibrated_error=chosen.damage,
+        max_error=chosen.fit.max_error,
+    )
+
+
+def calibrate_model(model: Model, text: str) -> Calibration:
     """Calibrates a hub model on the first 1,024 tokens of a text."""
     if not model.reads_text:
         raise UsageError(f"{model.name} does not read text. Call mpc_approx.calibrate with sample inputs instead.")
     ids = model.encode_rows(text, 128, 8)
-    return calibrate(model.logits, model.weights, ids, *[ids] * model.config.is_encoder_decoder)
+    return calibrate(model.forward, model.weights, model.text_inputs(ids))

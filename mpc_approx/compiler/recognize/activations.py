@@ -1,41 +1,99 @@
-"""Finds activations however they are written, by evaluating each chain of elementwise steps on a grid."""
+"""Finds activations however they are written.
+
+A chain of elementwise steps from one array to another is a formula. It is replaced only if `fits.equality` proves it
+equal to a shipped activation, or to a function that the policy names.
+"""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from mpc_approx.compiler import clear
-from mpc_approx.compiler.graph import Builder, Graph, Node, in_order
-from mpc_approx.compiler.passes.simplify import scaled
+from mpc_approx.compiler.graph import Builder, Graph, Node
+from mpc_approx.compiler.passes.choose import ledger_at
+from mpc_approx.compiler.patterns import kernel, op, rewrite, rule, scalar, var
+from mpc_approx.fits import equality
+from mpc_approx.fits.formula import OPERATIONS, Formula, NotElementwise, Recorder
 from mpc_approx.fits.functions import FUNCTIONS
-from mpc_approx.kernels.activation import Activation, SoftCap
+from mpc_approx.kernels.activation import LARGEST_ALPHA, SMALLEST_ALPHA, Activation, SoftCap
+from mpc_approx.kernels.own_function import OwnFunction
+from mpc_approx.policy.ledger import Ledger
 
-# Far points tell a function from a clipped version of it.
-_GRID = np.concatenate([np.linspace(-8, 8, 65), 2.0 ** np.arange(4, 26), -(2.0 ** np.arange(4, 26))]).astype(np.float32)
-# Wide enough for constants that were rounded to float16, and too narrow for one form of GELU to pass as the other.
-_TOLERANCE = 3e-4
+# The longest spelling of a shipped activation, in nodes, with some to spare.
 _MAX_CHAIN = 24
+# Below this cap, the default tanh is accurate enough.
 _SMALLEST_CAP = 4
-_PRIMITIVES = {"tanh": "tanh", "logistic": "sigmoid", "erf": "erf", "exp": "exp"}
+_PRIMITIVES = {"tanh": "tanh", "logistic": "sigmoid", "erf": "erf"}
+_ELEMENTWISE = {*clear.ELEMENTWISE, *OPERATIONS}
+_X = var("x", dtype="float", role="secret")
+
+
+class _Chain(NamedTuple):
+    """The nodes, in order, that lead from `source` alone to the last of them."""
+
+    source: Node
+    steps: list[Node]
 
 
 def recognize_activations(graph: Graph) -> Graph:
-    return graph.rewritten(_recognize)
+    """Each node comes after its inputs, so a formula takes in the kernels already found inside it."""
+    return rewrite(graph, _soft_cap, _written_out, _primitive)
 
 
-def _recognize(builder: Builder, node: Node) -> Node | None:
-    if not node.is_float or not node.is_secret or not _is_step(node) or node.kernel:
+@rule(kernel(Activation, _X, name="inner") * scalar("cap"))
+def _soft_cap(builder: Builder, x: Node, inner: Node, cap: float) -> Node | None:
+    if not _is_pending(inner) or inner.kernel.name != "tanh" or abs(cap) < _SMALLEST_CAP:
         return None
-    inner, cap = scaled(node)
-    if _is_pending(inner) and inner.kernel.name == "tanh" and abs(cap) >= _SMALLEST_CAP:
-        return builder.times(builder.kernel(SoftCap(), *inner.inputs), cap)
-    for root, chain in _chains(node):
-        if name := _identify(root, chain):
-            return builder.kernel(Activation(name), root)
-    return builder.kernel(Activation(_PRIMITIVES[node.op]), *node.inputs) if node.op in _PRIMITIVES else None
+    return builder.times(builder.kernel(SoftCap(), x), cap)
+
+
+@rule(op(_ELEMENTWISE))
+def _written_out(builder: Builder, root: Node) -> Node | None:
+    for chain in _chains(root, _MAX_CHAIN):
+        is_curved = any(step.op in clear.TRANSCENDENTAL or step.kernel for step in chain.steps)
+        if is_curved and (formula := _as_formula(chain)) and (found := _shipped_activation(formula)):
+            return builder.kernel(found, chain.source)
+    return None
+
+
+@rule(op(set(_PRIMITIVES), _X))
+def _primitive(builder: Builder, root: Node, x: Node) -> Node:
+    return builder.kernel(Activation(_PRIMITIVES[root.op]), x)
+
+
+def recognize_own_functions(graph: Graph, ledger: Ledger) -> Graph:
+    """Finds the functions that policies name.
+
+    This must come before `simplify`, which would merge a function's first or last factor with one outside it.
+    """
+    rewritten: dict[Node, Node] = {}
+
+    def replace(builder: Builder, node: Node, original: Node) -> Node:
+        # Chains are read from the original graph, so that one named function can hold another.
+        found = _own_function(original, ledger_at(original, ledger))
+        rewritten[original] = builder.kernel(found[0], rewritten[found[1]]) if found else node
+        return rewritten[original]
+
+    names_any = any(ledger_at(node, ledger).policy.own_functions for node in graph.nodes)
+    return graph.rewritten_knowing(replace) if names_any else graph
+
+
+def _own_function(node: Node, ledger: Ledger) -> tuple[OwnFunction, Node] | None:
+    """The kernel that a rule with a fit puts at this node, and its operand."""
+    policy = ledger.policy
+    for formula in policy.own_functions:
+        # A formula has each constant and each repeated step once, and a graph may not.
+        for chain in _chains(node, _MAX_CHAIN + 2 * len(formula.steps)):
+            if (written := _as_formula(chain)) and equality.are_equal(written, formula):
+                chosen = policy.rule_for(formula, node.path)
+                if not isinstance(chosen.choice, str):
+                    return OwnFunction(chosen.function, formula), chain.source
+                ledger.note_used(chosen)
+    return None
 
 
 def _is_pending(node: Node) -> bool:
@@ -43,43 +101,64 @@ def _is_pending(node: Node) -> bool:
 
 
 def _is_step(node: Node) -> bool:
-    simple = all(x.shape == node.shape or x.scalar is not None for x in node.inputs)
-    return (node.op in clear.ELEMENTWISE or _is_pending(node)) and simple
+    """Whether each element of the node depends on that same element of its operands, and on scalar constants."""
+    if node.is_constant or not (node.op in _ELEMENTWISE or _is_pending(node)):
+        return False
+    return all(x.shape == node.shape or x.scalar is not None for x in node.inputs)
 
 
-def _chains(node: Node) -> list[tuple[Node, list[Node]]]:
-    """Each node that alone decides this one through a curve, furthest first, and the steps between."""
-    steps, frontier, found = {node}, {x for x in node.inputs if x.scalar is None}, []
-    while len(steps) <= _MAX_CHAIN:
-        curved = any(step.op in clear.TRANSCENDENTAL or step.kernel for step in steps)
-        if len(frontier) == 1 and curved and (root := next(iter(frontier))).dtype == node.dtype:
-            found.append((root, in_order([node], skip=lambda each: each not in steps)))
-        # Open the node that no other one on the frontier depends on.
-        latest = max(frontier, key=lambda each: each.depth, default=None)
-        if latest is None or not _is_step(latest) or latest.is_constant:
+def _chains(node: Node, longest: int) -> Iterator[_Chain]:
+    """The chains that end in a secret float, longest first."""
+    if not node.is_float or not node.is_secret:
+        return
+    steps: list[Node] = []
+    lengths: dict[Node, int] = {}
+    # What the steps read, constants aside. Where that is a single node, it is a source.
+    frontier = {node}
+    while frontier and len(steps) < longest:
+        latest = max(frontier, key=lambda each: each.depth)  # No other node of the frontier depends on this one.
+        if not _is_step(latest):
             break
-        steps.add(latest)
+        steps.append(latest)
         frontier = frontier - {latest} | {x for x in latest.inputs if x.scalar is None}
-    return found[::-1]
+        if len(frontier) == 1:
+            lengths[next(iter(frontier))] = len(steps)
+    for source, length in reversed(lengths.items()):
+        if source.dtype == node.dtype:
+            yield _Chain(source, steps[:length][::-1])
 
 
-def _identify(root: Node, chain: list[Node]) -> str | None:
-    values = {root: _GRID.astype(root.dtype)}
-    for step in chain:
-        operands = [values[x] if x in values else np.full(_GRID.shape, x.scalar, x.dtype) for x in step.inputs]
-        values[step] = clear.apply(
-            step.primitive, operands, step.params, jax.core.ShapedArray(_GRID.shape, step.dtype), 0
-        )
-    y = values[chain[-1]].astype(np.float64)
-    checked = np.isfinite(y) | (np.abs(_GRID) <= 16)  # A plain formula may overflow far out.
-    with np.errstate(all="ignore"):
-        errors = {name: np.max((np.abs(y - exact) - 1e-6 * np.abs(exact))[checked]) for name, exact in _known().items()}
-    name = min((name for name in errors if errors[name] < _TOLERANCE), key=errors.__getitem__, default=None)
-    # A function plus a small epsilon is not that function.
-    inner = (values[step] for step in chain if step.kernel and (step.kernel.function, *step.inputs) == (name, root))
-    return name if all(np.array_equal(each, y) for each in inner) else None
+def _as_formula(chain: _Chain) -> Formula | None:
+    recorder = Recorder()
+    places = {chain.source: recorder.x}
+    try:
+        for node in chain.steps:
+            operands = [places[x] if x.scalar is None else recorder.constant(x.scalar) for x in node.inputs]
+            if node.kernel:
+                places[node] = recorder.inline(_formula_of(node.kernel), *operands)
+            else:
+                places[node] = recorder.primitive(node.op, operands, node.params, (node.inputs[0].dtype, node.dtype))
+    except NotElementwise:
+        return None
+    return recorder.formula(places[chain.steps[-1]])
 
 
-@functools.cache
-def _known() -> dict[str, np.ndarray]:
-    return {name: function(_GRID.astype(np.float64)) for name, function in FUNCTIONS.items() if name != "exp"}
+@functools.lru_cache(maxsize=256)
+def _formula_of(activation: Activation) -> Formula:
+    return Formula.of(activation.exact)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shipped_activation(formula: Formula) -> Activation | None:
+    # exp belongs to `recognize_numerics`, whose kernel covers the whole ring.
+    candidates = [Activation(name) for name in FUNCTIONS if name != "exp"]
+    # ELU and CELU level off at −alpha.
+    alpha = -float(np.float32(formula(np.array([-1e4]))[0].clip(-1e4, 1e4)))
+    if SMALLEST_ALPHA <= alpha <= LARGEST_ALPHA:
+        candidates += [Activation("elu", alpha=alpha), Activation("celu", alpha=alpha)]
+    values = equality.glance(formula)
+    for candidate in candidates:
+        is_alike = equality.look_alike(values, equality.glance(candidate.reference))
+        if is_alike and equality.are_equal(formula, _formula_of(candidate), settles=True):
+            return candidate
+    return None

@@ -34,24 +34,31 @@ class _Nudged(Emulation):
 
 
 def error_bound(fit: Piecewise, target: Target, x: np.ndarray, circuit: Circuit | None = None) -> np.ndarray:
-    """At each of the rising points x: the error of the rounded coefficients, plus every truncation at its worst."""
+    """At each of the rising points x: the error of the rounded coefficients, plus every truncation at its worst.
+
+    It is infinite where the result might leave the target's limits.
+    """
     plain, circuit = _Nudged(target.format, None), circuit or fit.circuit
     y = plain.evaluate(circuit, x)
     noise = sum(np.abs(_Nudged(target.format, i + 1).evaluate(circuit, x) - y) for i in range(plain.truncations))
     # Encoding moves the input by up to one ulp. The smaller slope to a neighbour ignores jumps between pieces.
     slopes = np.abs(np.diff(y) / np.diff(x))
-    slope = np.minimum(np.append(slopes, slopes[-1]), np.insert(slopes, 0, slopes[0]))
+    slope = np.minimum(np.append(slopes, slopes[-2:].min()), np.insert(slopes, 0, slopes[:2].min()))
     position = x if fit.symmetry == "none" else np.abs(x)
     float32_rounding = np.abs(y) * 2.0**-23 * ((position >= fit.breaks[0]) & (position <= fit.breaks[-1]))
     error = np.abs(y - target(x)) + noise + slope * target.format.ulp + float32_rounding
-    return error / target.scale(x)
+    lowest, highest = target.limits
+    return np.where((y - noise < lowest) | (y + noise > highest), np.inf, error / target.scale(x))
 
 
 def worst_error(fit: Piecewise, target: Target, circuit: Circuit | None = None) -> float:
+    """The largest bound on a grid that is dense in each piece, and that looks at both sides of each break."""
     ulp, count = target.format.ulp, 2048 // len(fit.pieces) + 64
     parts = [np.linspace(a - ulp, b + ulp, count) for a, b in itertools.pairwise(fit.breaks)]
     parts += [np.array(fit.breaks) + shift * ulp for shift in (-2, 0, 2)]
     x = np.concatenate([*parts, *(-part for part in parts if fit.symmetry != "none"), target.grid[::3]])
+    if target.landmarks is not None:
+        x = np.concatenate([x, target.landmarks])
     x = np.unique(np.round(x / ulp) * ulp)
     bounds = error_bound(fit, target, x[(x >= target.low) & (x <= target.high)], circuit)
     return float(np.nan_to_num(bounds, nan=np.inf).max())
