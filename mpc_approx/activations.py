@@ -17,9 +17,9 @@ from jax import Array
 from mpc_approx.errors import UsageError
 from mpc_approx.fits.piecewise import as_floating
 from mpc_approx.kernels.activation import Activation, SoftCap
-from mpc_approx.kernels.elementwise import Divide
 from mpc_approx.kernels.log_softmax import LogSoftmax
 from mpc_approx.kernels.powers import BoundedPower
+from mpc_approx.kernels.products import Scale
 from mpc_approx.kernels.rows import Axes
 from mpc_approx.kernels.softmax import Softmax
 from mpc_approx.kernels.softmax_axes import apply_softmax
@@ -78,7 +78,7 @@ def soft_cap(x: Array, cap: float) -> Array:
     """cap·tanh(x/cap), which bounds logits. Error 1.2e-4·cap; about 750 bytes."""
     if not 1 <= cap <= 2**20:
         raise UsageError(f"cap must be from 1 to 2^20, not {cap}.")
-    return SoftCap(choice="default")(Divide(float(cap))(as_floating(x))) * cap
+    return SoftCap(choice="default")(Scale(1 / float(cap))(as_floating(x))) * cap
 
 
 def reciprocal(x: Array, *, domain: tuple[float, float] = (2.0**-8, 2.0**8)) -> Array:
@@ -95,7 +95,9 @@ def _power(function: str, x: Array, domain: tuple[float, float]) -> Array:
     low, high = domain
     if not 2.0**-18 <= low < high <= 2.0**26:
         raise UsageError(f"The domain must run from low to high within [2^-18, 2^26], not {domain}.")
-    return BoundedPower(function, math.floor(math.log2(low)), math.ceil(math.log2(high)), choice="default")(as_floating(x))
+    return BoundedPower(function, math.floor(math.log2(low)), math.ceil(math.log2(high)), choice="default")(
+        as_floating(x)
+    )
 
 
 def swiglu(x: Array, y: Array | None = None) -> Array:

@@ -1,53 +1,15 @@
-"""Kernels that treat each element alone."""
+"""Selections and casts that stock SPU gets wrong or aborts on."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from mpc_approx.circuit.fixed import Fixed
-from mpc_approx.circuit.format import reciprocal_factors
 from mpc_approx.circuit.primitive import Kernel
-
-
-@dataclass(frozen=True)
-class Divide(Kernel):
-    """Division by a large public number, such as the count in a mean."""
-
-    divisor: float
-    mixed_axes = 0
-
-    @property
-    def name(self) -> str:
-        return "divide"
-
-    def exact(self, x: Array) -> Array:
-        return x / self.divisor
-
-    def circuit(self, x: Fixed) -> Fixed:
-        first, second = reciprocal_factors(self.divisor)
-        return x * first * second
-
-
-@dataclass(frozen=True)
-class Multiply(Kernel):
-    """Multiplication by a public whole number, which needs no truncation and so has no limit of 2^26."""
-
-    factor: float
-    mixed_axes = 0
-
-    @property
-    def name(self) -> str:
-        return "multiply"
-
-    def exact(self, x: Array) -> Array:
-        return x * self.factor
-
-    def circuit(self, x: Fixed) -> Fixed:
-        return x * self.factor
 
 
 @dataclass(frozen=True)
@@ -72,7 +34,7 @@ class Select(Kernel):
 class Cast(Kernel):
     """A cast between floats that SPU survives even if it goes to float16."""
 
-    dtype: Any
+    dtype: DTypeLike
     mixed_axes = 0
     is_exact = True
 
@@ -90,5 +52,5 @@ class Cast(Kernel):
         return tangents[0].astype(self.dtype)
 
 
-def cast(x: Array, dtype: Any) -> Array:
+def cast(x: Array, dtype: DTypeLike) -> Array:
     return x if x.dtype == dtype else Cast(dtype)(x)

@@ -52,32 +52,32 @@ def _softplus_over_exp() -> Piecewise:
     return monic_fit(lambda x: np.log1p(x) / x, 0, 1, 6)
 
 
-def exp(x: Fixed) -> Fixed:
-    """e^x, never negative. Every step but the last is an ordinary product, so e^(x/2) must be within their range."""
-    _, inside, above = _regions(x)
-    root = _exp_root().circuit(x)
+def exp(x: Fixed, rate: float = 1.0) -> Fixed:
+    """e^(rate·x), never negative. All steps but the last are ordinary products, so the result's root must fit one."""
+    _, inside, above = _regions(x, rate)
+    root = _exp_root().circuit(wide_multiple(x, rate))
     for _ in range(_SQUARINGS - 1):
         root = (root * root).truncated
     root = inside.gate(root)
     return wide_product(root, root) + above * math.exp(EXP_HIGH)
 
 
-def expm1(x: Fixed) -> Fixed:
-    """e^x − 1, which keeps its digits near 0.
+def expm1(x: Fixed, rate: float = 1.0) -> Fixed:
+    """e^(rate·x) − 1, which keeps its digits near 0.
 
     With w(n) = n·(e^(x/n) − 1), a squaring reads w(n/2) = w(n) + w(n)²/2n. No step subtracts 1 or magnifies rounding.
     """
-    below, inside, above = _regions(x)
-    x = inside.gate(x) + below * EXP_LOW + above * EXP_HIGH
+    below, inside, above = _regions(x, rate)
+    x = inside.gate(wide_multiple(x, rate)) + below * EXP_LOW + above * EXP_HIGH
     w = (x * _expm1_root_over_x().circuit(x)).truncated
     for step in range(_SQUARINGS, 1, -1):
         w = (w + w * (w * 2.0 ** -(step + 1))).truncated
     return w + wide_product(w, (w * 0.25).truncated)
 
 
-def _regions(x: Fixed) -> list[Fixed]:
-    """Whether x is below the range of the polynomials, in it, or above it."""
-    one_hot = x.classify(np.array([EXP_LOW, EXP_HIGH]))
+def _regions(x: Fixed, rate: float) -> list[Fixed]:
+    """Whether rate·x is below the range of the polynomials, in it, or above it. That product itself might overflow."""
+    one_hot = (x if rate > 0 else -x).classify(np.array([EXP_LOW, EXP_HIGH]) / abs(rate))
     return [one_hot.slice(i, i + 1).sum() for i in range(3)]
 
 
@@ -110,8 +110,9 @@ class Exp(Elementary):
         return super().run(arithmetic, operands, secret)
 
     def circuit(self, x: Fixed) -> Fixed:
-        x = wide_multiple(x, self.rate)
-        return self.choice.circuit(x) if isinstance(self.choice, Piecewise) else exp(x)
+        if isinstance(self.choice, Piecewise):
+            return self.choice.circuit(wide_multiple(x, self.rate))
+        return exp(x, self.rate)
 
     def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:
         return (result if self.rate == 1 else result * self.rate) * tangents[0]
@@ -131,7 +132,7 @@ class Expm1(Elementary):
         return jnp.expm1(x if self.rate == 1 else x * self.rate)
 
     def circuit(self, x: Fixed) -> Fixed:
-        return expm1(wide_multiple(x, self.rate))
+        return expm1(x, self.rate)
 
     def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:
         return (result + 1) * self.rate * tangents[0]

@@ -20,7 +20,7 @@ from mpc_approx.kernels.exponential import exp, log_magnitude
 from mpc_approx.kernels.exponents import Exponent
 from mpc_approx.kernels.guards import Guard, restore_epsilon
 from mpc_approx.kernels.octaves import power_by_bisection
-from mpc_approx.kernels.wide import wide_multiple, wide_product
+from mpc_approx.kernels.wide import wide_product
 
 
 def over_root(numerator: Fixed, exponent: Exponent, factor: float = 1.0) -> Fixed:
@@ -117,7 +117,7 @@ class ConstantPower(Elementary):
 
     def circuit(self, x: Fixed) -> Fixed:
         negated = Exponent(-x, precise=True)
-        y = exp(wide_multiple(log_magnitude(negated).truncated, self.power))
+        y = exp(log_magnitude(negated).truncated, self.power)
         if self.power < 0 and not self.odd:
             return y
         # The logarithm of 0 is finite here, so a small power of it would not be 0.

@@ -27,10 +27,10 @@ def along_rows(function: Callable[..., Array], operands: Sequence[Array], axes: 
     moved = normalize_axes(axes, shape)
     if moved == [len(shape) - 1]:
         return function(*operands)
-    order = [axis for axis in range(len(shape)) if axis not in moved] + moved
-    sizes, kept = [shape[axis] for axis in order], len(shape) - len(moved)
-    rows = [x.transpose(order).reshape(*sizes[:kept], math.prod(sizes[kept:])) for x in operands]
-    return function(*rows).reshape(sizes).transpose(np.argsort(order).tolist())
+    kept = [axis for axis in range(len(shape)) if axis not in moved]
+    outer, inner = [shape[axis] for axis in kept], [shape[axis] for axis in moved]
+    rows = [x.transpose(kept + moved).reshape(*outer, math.prod(inner)) for x in operands]
+    return function(*rows).reshape(outer + inner).transpose(np.argsort(kept + moved).tolist())
 
 
 def compact(array: np.ndarray) -> np.ndarray:

@@ -28,15 +28,26 @@ _NUMERICAL = {
 }  # fmt: skip
 
 
-def recognize_numerics(graph: Graph) -> Graph:
-    """Compositions go first, because they need to see the primitives that the last pass takes one by one."""
-    if not any(node.kind in _NUMERICAL and node.is_secret for node in graph.nodes):
+def recognize_compositions(graph: Graph) -> Graph:
+    """Rankings, logarithms and ratios of exponentials. These must be seen before any rewrite takes them apart."""
+    if not _has_numerical_steps(graph):
         return recognize_ranking(graph)
-    graph = rewrite(graph, _exp, _exp2, _power_of_a_number)
-    for step in recognize_ranking, recognize_logarithms, recognize_roots:
-        graph = step(graph)
+    return recognize_logarithms(recognize_ranking(rewrite(graph, _exp, _exp2, _power_of_a_number)))
+
+
+def recognize_numerics(graph: Graph) -> Graph:
+    """Norms, and then each primitive that is left."""
+    graph = recognize_compositions(graph)
+    if not _has_numerical_steps(graph):
+        return graph
+    graph = recognize_roots(graph)
     floats = _divide, _remainder, _rsqrt, _cbrt, _integer_power, _power, _expm1, _exp_minus_one, _log
     return rewrite(graph, *floats, _integer_division())
+
+
+def _has_numerical_steps(graph: Graph) -> bool:
+    """A transformer has none left once its layers are recognised, and is spared several passes."""
+    return any(node.kind in _NUMERICAL and node.is_secret for node in graph.nodes)
 
 
 @rule(either(op("exp", _X), activation("exp", _X).where(lambda node: node.kernel.pending)))
@@ -51,6 +62,8 @@ def _exp2(builder: Builder, x: Node) -> Node:
 
 @rule(op("pow", scalar("base"), var("y", role="activation"), dtype="float"))
 def _power_of_a_number(builder: Builder, root: Node, base: float, y: Node) -> Node | None:
+    if base == 1:
+        return builder.broadcast(builder.literal(1, root.dtype), root.shape)
     if not 0 < base < math.inf or not y.size:
         return None
     return builder.broadcast(builder.kernel(Exp(math.log(base)), _as_float(builder, y, root)), root.shape)
