@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax._src import config, pjit, prng, random, source_info_util
-from jax._src.interpreters import mlir, partial_eval
+from jax._src.interpreters import ad, mlir, partial_eval
 from jax._src.lib import xla_client, xla_extension
 from jax._src.nn import functions as nn_functions
 from jax._src.numpy import ufuncs
@@ -110,6 +110,11 @@ def split_jaxpr(closed: Any, unknown: Sequence[bool]) -> tuple[Any, Any, list[bo
     The first half returns its own results and then the residuals. The second takes those and then the unknown inputs.
     """
     return partial_eval.partial_eval_jaxpr_nounits(closed, unknown, instantiate=False)[:3]
+
+
+def tangent_for_custom_jvp(primal: jax.Array, tangent: jax.Array) -> jax.Array:
+    """`jax.jvp` gives integers a tangent of dtype float0. From a custom rule, older versions want integer zeros."""
+    return ad.replace_float0s(primal, tangent) if hasattr(ad, "replace_float0s") else tangent
 
 
 # JAX: random keys

@@ -16,6 +16,7 @@ from mpc_approx.compiler import pipeline, whole_program
 from mpc_approx.compiler.emit import emit
 from mpc_approx.compiler.graph import SECRET, Graph
 from mpc_approx.compiler.tracing import handlers, pickling, redirect, stand_ins
+from mpc_approx.compiler.tracing.derivatives import jvp_for_rule
 from mpc_approx.compiler.tracing.secrecy import ClosedOverArrays, public
 from mpc_approx.compiler.tracing.trace import Arguments, Trace, require_jax_function, trace_function
 from mpc_approx.kernels.elementwise import cast
@@ -173,11 +174,11 @@ class Approximated:
             with whole_program.finished():
                 return rewritten(arrays)
 
-        @function.defjvp
         def derivative(arrays: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> Any:
             with whole_program.differentiating(self.approximation.policy):
-                return jax.jvp(as_written, arrays, tangents)
+                return jvp_for_rule(as_written, arrays, tangents)
 
+        function.defjvp(derivative, symbolic_zeros=True)
         return function
 
 

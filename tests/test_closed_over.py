@@ -126,7 +126,7 @@ CLOSURES = {
     "float64": converted(np.float64, lambda x, w: x @ jnp.asarray(w) / 9),
     "bfloat16": converted("bfloat16", lambda x, w: x @ w / 9),
     "ternary": ternary,
-    "long scan": lambda w: lambda x: lax.scan(lambda h, _: (h / 2 + x @ w / 2, None), x, length=50)[0],
+    "long scan": lambda w: lambda x: lax.scan(lambda h, _: (h / 2 + x @ w / 2, None), x, None, length=50)[0],
     "while": lambda w: lambda x: lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 1, s[1] @ w), (0, x))[1],
     "cond": lambda w: lambda x: lax.cond(x[0, 0] > 0, lambda: x @ w, lambda: x),
     "lists": lambda w: functools.partial(lambda rows, x: x @ jnp.array(rows), w.tolist()),

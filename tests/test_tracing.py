@@ -57,9 +57,17 @@ def with_rules(w, x):
         + nn.gelu(reversing(x, w))
         + straight_through(x)
         + nn.relu(x - lax.stop_gradient(x))
-        + lax.scan(step, x, length=50)[0]
+        + lax.scan(step, x, None, length=50)[0]
         + x[x.argmax(0)[:2]]
     ).sum()
+
+
+def test_the_gradient_of_a_table_that_is_read_at_secret_indices(spu):
+    def loss(table, ids):
+        return nn.silu(table[ids].astype(np.float16)).sum().astype(np.float32)
+
+    ids = np.int32([1, 3, 1])
+    assert_close(spu(jax.grad(approximate()(loss)), W, ids), jax.grad(loss)(W, ids), atol=0.01)
 
 
 def test_gradients_keep_stop_gradient_and_custom_rules(spu):
@@ -119,7 +127,7 @@ def noisy(x):
         jax.random.permutation(key, x, axis=1),
         jax.random.categorical(key, x),
         lax.cond(x[0, 0] > 0, lambda: x + jax.random.normal(key, (4,)), lambda: x),
-        lax.scan(step, (key, x), length=50)[0][1],
+        lax.scan(step, (key, x), None, length=50)[0][1],
         lax.fori_loop(0, 50, counted, x),
         lax.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, step(s[1], None)[0]), (0, (key, x)))[1][1],
     ]
@@ -153,7 +161,7 @@ def test_the_owner_draws_from_its_own_key_and_other_keys_are_refused(spu):
 
 def by_the_owner(weights, x):
     def repeated(table):
-        return lax.scan(lambda h, _: (h / 2 + nn.gelu(h) / 4 + table, None), weights["w"], length=50)[0]
+        return lax.scan(lambda h, _: (h / 2 + nn.gelu(h) / 4 + table, None), weights["w"], None, length=50)[0]
 
     small, large = weights["int8"], weights["uint8"]
     return [

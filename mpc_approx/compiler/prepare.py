@@ -14,6 +14,7 @@ from mpc_approx.compiler import whole_program
 from mpc_approx.compiler.program import OptimizedProgram, optimize_model, trace_model
 from mpc_approx.compiler.tracing import pickling
 from mpc_approx.compiler.tracing.closures import Sealed
+from mpc_approx.compiler.tracing.derivatives import jvp_for_rule
 from mpc_approx.errors import UsageError
 from mpc_approx.policy.ledger import Ledger
 from mpc_approx.policy.rules import Policy, as_policy
@@ -63,8 +64,7 @@ class PreparedFunction(Sealed):
                     "Take the gradient inside: prepare(jax.grad(function), weights, ...)."
                 )
             with whole_program.differentiating(self._policy):
-                function = functools.partial(_emit, program.for_derivatives, shared)
-                return _jvp(function, arrays, array_tangents)
+                return jvp_for_rule(lambda *each: _emit(program.for_derivatives, shared, each), arrays, array_tangents)
 
         run.defjvp(derivative, symbolic_zeros=True)
         _require_shared(program, shared)
@@ -106,16 +106,6 @@ def _require_shared(program: OptimizedProgram, shared: object) -> None:
 def _emit(program: OptimizedProgram, shared: Mapping[str, Any], arrays: Sequence[Any]) -> Any:
     _require_shared(program, shared)
     return program.emit([*(shared[name] for name in program.shared), *arrays])
-
-
-def _jvp(function: Callable[[list[Any]], Any], arrays: Sequence[Any], tangents: Sequence[Any]) -> Any:
-    """`jax.jvp` of a function of a list, in those of its arrays whose tangent is not known to be zero."""
-    moving = {place: tangent for place, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)}
-
-    def of_moving(moved: dict[int, Any]) -> Any:
-        return function([moved.get(place, x) for place, x in enumerate(arrays)])
-
-    return jax.jvp(of_moving, ({place: arrays[place] for place in moving},), (moving,))
 
 
 class Prepared:

@@ -1,13 +1,15 @@
-"""Keeps `stop_gradient` and custom rules in a graph that will be differentiated."""
+"""Gives rewritten code the derivatives of the code that it came from."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from mpc_approx import _compat
 from mpc_approx.circuit.arithmetic import Arithmetic
@@ -15,9 +17,24 @@ from mpc_approx.circuit.primitive import Kernel
 from mpc_approx.kernels.elementwise import cast
 
 
+def jvp_for_rule(function: Callable[..., Any], arrays: Sequence[Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """`jax.jvp` as a `custom_jvp` rule needs it: integers, and arrays whose tangent is known to be zero, hold still."""
+    moving = {
+        place: tangent
+        for place, (x, tangent) in enumerate(zip(arrays, tangents, strict=True))
+        if jnp.issubdtype(x.dtype, jnp.inexact) and not isinstance(tangent, SymbolicZero)
+    }
+
+    def of_moving(moved: dict[int, Array]) -> Any:
+        return function(*(moved.get(place, x) for place, x in enumerate(arrays)))
+
+    results, changes = jax.jvp(of_moving, ({place: arrays[place] for place in moving},), (moving,))
+    return results, jax.tree.map(_compat.tangent_for_custom_jvp, results, changes)
+
+
 @dataclass(frozen=True, eq=False)
 class DerivativeRule(Kernel):
-    """Gives values that were computed elsewhere the derivative of an equation.
+    """Keeps `stop_gradient` or a custom rule in a graph: gives values computed elsewhere an equation's derivative.
 
     Its operands are the equation's results and then the equation's operands. It returns the former, at no cost.
     """
@@ -43,4 +60,4 @@ class DerivativeRule(Kernel):
             results = _compat.bind_equation(self.equation, narrow)
             return [cast(y, like.dtype) for y, like in zip(results, operands[:count], strict=True)]
 
-        return jax.jvp(original, tuple(operands[count:]), tuple(tangents[count:]))[1]
+        return jvp_for_rule(original, operands[count:], tangents[count:])[1]
