@@ -59,6 +59,10 @@ class SpuProgram:
         self._compiler = _Compiler(hlo, options) if self._text is None else None
         self._waiting = threading.Lock()
 
+    @property
+    def is_compiled(self) -> bool:
+        return self._compiler is None
+
     @functools.cached_property
     def text(self) -> str:
         """The program, once it is compiled and has passed the audit."""

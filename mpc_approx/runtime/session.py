@@ -16,7 +16,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +47,10 @@ def tuned_environment(parties: int) -> dict[str, str]:
     # for them all, every product stalls for 0.2 s.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return {"GLIBC_TUNABLES": ALLOCATOR, "OMP_THREAD_LIMIT": str(max(cores // (2 * parties), 1)), **os.environ}
+
+
+class Refusal(UsageError):
+    """A step that one party of a cluster could not take, and that all have given up. The session goes on."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +96,7 @@ class Session:
                 raise UsageError(f"A cluster has three parties, which {self.settings.protocol} cannot use. Use aby3.")
         self.roles = (role,) if cluster else ROLES
         self.cost, self.seconds = Cost(), 0.0
-        self._is_in_cluster = cluster is not None
+        self.is_in_cluster = cluster is not None
         self._key = object()  # Marks our handles, without their keeping the session alive.
         self._lock = threading.RLock()
         self._array_numbers, self._program_numbers = itertools.count(), itertools.count()
@@ -119,7 +123,7 @@ class Session:
     def close(self) -> None:
         """Ends the parties here. In a cluster, it first waits for the others to close too."""
         with self._lock:
-            if self.abort.alive and self._is_in_cluster:
+            if self.abort.alive and self.is_in_cluster:
                 self._call("finish")
             self.abort()
 
@@ -135,7 +139,7 @@ class Session:
     def share(self, tree: Any, source: str = "client", public: bool = False) -> Any:
         """Shares a tree of arrays. Parties other than `source` pass only shapes. Returns before the work is done."""
         leaves, structure = jax.tree.flatten(tree)
-        return structure.unflatten(self.share_each(leaves, source, public))
+        return structure.unflatten(self.share_each(leaves, source, public) if leaves else [])
 
     def expect(self, elements: int) -> None:
         """Lets the child get memory ready for this many shared values, while we do other things."""
@@ -145,16 +149,9 @@ class Session:
         """As `share`, for arrays that are made one at a time. If one is refused, none is shared."""
         require_choice("source", source, ROLES)
         with self._lock:
-            shapes, tags = [], []
             try:
-                for position, given in enumerate(arrays):
-                    array = given if isinstance(given, jax.ShapeDtypeStruct) else np.asarray(given)
-                    if public or source in self.roles:
-                        array = self._encodable(array)
-                        self._post("stage", position, array)
-                    shapes.append(jax.ShapeDtypeStruct(array.shape, dtype_on_spu(array.dtype)))
-                    # Each party brings its own copy of a public array. `run` compares names, and so these values too.
-                    tags.append(_digest(np.asarray(array).tobytes()) if public and self._is_in_cluster else "")
+                with self.all_or_none():
+                    shapes, tags = self._stage(arrays, source, public)
             except BaseException:
                 with contextlib.suppress(RunError):
                     self._post("unstage")
@@ -163,11 +160,15 @@ class Session:
             self._post("share", {each.name: shape for each, shape in zip(handles, shapes, strict=True)}, source, public)
         return handles
 
-    def compile(self, function: Callable[..., Any], *arguments: Any) -> SpuProgram:
-        """Starts compiling for arguments like these, which are trees of `Shared` or, for secrets, of shapes."""
-        public = [getattr(leaf, "public", False) for leaf in jax.tree.leaves(arguments)]
+    def compile(self, function: Callable[..., Any], *arguments: Any, public: Collection[int] = ()) -> SpuProgram:
+        """Starts compiling for trees of `Shared` or of shapes. Shapes are secret, but at the positions in `public`."""
+        flags = [
+            position in public or getattr(leaf, "public", False)
+            for position, argument in enumerate(arguments)
+            for leaf in jax.tree.leaves(argument)
+        ]
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), arguments)
-        return SpuProgram(self.settings, function, shapes, public)
+        return SpuProgram(self.settings, function, shapes, flags)
 
     def run(self, program: SpuProgram, *arguments: Any) -> Any:
         """Runs a program on trees of `Shared`, and returns such a tree. A cluster first compares the two."""
@@ -204,13 +205,13 @@ class Session:
 
     def exchange(self, message: Any) -> dict[str, Any]:
         """What each party of a cluster says, by role. Messages travel as JSON."""
-        if not self._is_in_cluster:
+        if not self.is_in_cluster:
             return dict.fromkeys(ROLES, message)
         return dict(zip(ROLES, map(json.loads, self._call("exchange", json.dumps(message))), strict=True))
 
     def agree(self, facts: Mapping[str, Any]) -> None:
         """Compares facts, each a description and a JSON value, between the parties. A difference ends the session."""
-        if not self._is_in_cluster:
+        if not self.is_in_cluster:
             return
         said = {role: each if isinstance(each, dict) else {} for role, each in self.exchange(dict(facts)).items()}
         differences = []
@@ -222,6 +223,27 @@ class Session:
             with contextlib.suppress(RunError):
                 self.close()  # In good order, so that every party gets to say why.
             raise RunError(f"The parties disagree on {'; and on '.join(differences)}. Make these the same everywhere.")
+
+    @contextlib.contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """A block of each party's own work. If it fails at one party of a cluster, all raise `Refusal`.
+
+        The others learn which party failed, but not why, as the reason may say something about its secrets.
+        """
+        if not self.is_in_cluster:
+            yield
+            return
+        try:
+            yield
+        except RunError:
+            raise
+        except Exception as error:
+            self.exchange(False)
+            raise Refusal(
+                str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+            ) from error
+        if failed := [role for role, succeeded in self.exchange(True).items() if succeeded is not True]:
+            raise Refusal(f"The {' and the '.join(failed)} refused this step. The reason is shown on that host.")
 
     def wait(self) -> None:
         """Returns once the child has done all that it was asked, and has freed what nothing refers to."""
@@ -243,6 +265,19 @@ class Session:
         if status == -signal.SIGKILL:
             message += " The system may have run out of memory; `mpc-approx profile` estimates the need."
         return RunError(message)
+
+    def _stage(self, arrays: Iterable[Any], source: str, public: bool) -> tuple[list[jax.ShapeDtypeStruct], list[str]]:
+        """Hands the child the values that this party brings. Returns each array's shape, and a tag for its name."""
+        shapes, tags = [], []
+        for position, given in enumerate(arrays):
+            array = given if isinstance(given, jax.ShapeDtypeStruct) else np.asarray(given)
+            if public or source in self.roles:
+                array = self._encodable(array)
+                self._post("stage", position, array)
+            shapes.append(jax.ShapeDtypeStruct(array.shape, dtype_on_spu(array.dtype)))
+            # Each party brings its own copy of a public array. `run` compares names, and so these values too.
+            tags.append(_digest(np.asarray(array).tobytes()) if public and self.is_in_cluster else "")
+        return shapes, tags
 
     def _encodable(self, array: np.ndarray | jax.ShapeDtypeStruct) -> np.ndarray:
         if isinstance(array, jax.ShapeDtypeStruct):

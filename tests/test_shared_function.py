@@ -1,0 +1,84 @@
+"""A function's weights, shared once for inputs of any shape."""
+
+import concurrent.futures
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from mpc_approx import Session, UsageError
+from mpc_approx.inference import own_function
+from mpc_approx.inference.own_function import SharedFunction
+from mpc_approx.inference.shared import SharedWeights
+from mpc_approx.runtime.cluster import ROLES, Cluster
+from mpc_approx.support.arrays import shapes_of
+
+WEIGHTS = {"kernel": np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3), "bias": np.float32([1, 2, 3])}
+
+
+def forward(weights, inputs):
+    return jnp.tanh(inputs["x"] @ weights["kernel"] + weights["bias"])
+
+
+def assert_right(private, rows):
+    inputs = {"x": np.random.default_rng(rows).normal(size=(rows, 4)).astype(np.float32)}
+    np.testing.assert_allclose(private(inputs), forward(WEIGHTS, inputs), atol=0.02)
+
+
+def test_weights_are_shared_once_for_all_shapes(spu):
+    shared = SharedWeights(WEIGHTS, lambda: WEIGHTS, session=spu.session)
+    one, two, again = (shared.executable("forward", forward, {"x": np.zeros((rows, 4))}) for rows in (1, 2, 1))
+    assert one is again
+    assert one.program is not two.program
+    assert one.weights == two.weights
+
+
+def test_functions_keep_apart_the_arrays_that_they_close_over(spu):
+    shared, x = SharedWeights(WEIGHTS, lambda: WEIGHTS, session=spu.session), np.ones(3, np.float32)
+    for key, own in enumerate(np.float32([[1, 2, 3], [-1, -2, -3]])):
+
+        def function(weights, x, own=own):
+            return jnp.tanh(x * own + weights["bias"])
+
+        np.testing.assert_allclose(shared.run(key, function, x), function(WEIGHTS, x), atol=0.02)
+
+
+def test_a_cluster_outlives_every_bad_call(cluster):
+    file = Cluster.load(cluster(tls=False, silence_seconds=30))
+
+    def client(private):
+        assert_right(private, 1)
+        for bad, message in [
+            ({"x": np.full((1, 4), np.nan)}, "NaN"),
+            ({"x": np.ones((1, 5))}, "dot_general"),
+            ({"y": np.ones((1, 4))}, "KeyError"),
+            ({"x": np.ones((30, 4))}, "The helper refused"),
+            ({"x": np.ones((0, 4))}, "empty"),
+            ({"x": "text"}, "Pass arrays"),
+            (functools.reduce(lambda tree, _: [tree], range(9), 1.0), "nested"),
+        ]:
+            with pytest.raises(UsageError, match=message):
+                private(bad)
+        with pytest.raises(UsageError, match="kind of request"), private.request("other", own_function._Call({})):
+            pass
+        assert_right(private, 2)
+
+    def take_part(role):
+        weights, limit = WEIGHTS if role == "owner" else shapes_of(WEIGHTS), 100 if role == "helper" else 1000
+        with (
+            Session(cluster=file, role=role) as session,
+            SharedFunction(forward, weights, session=session, max_elements=limit) as private,
+        ):
+            private.agree_on_setup()
+            return client(private) if role == "client" else private.serve()
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        futures = {role: pool.submit(take_part, role) for role in ROLES}
+    futures["client"].result()
+    assert futures["owner"].result() == futures["helper"].result() == 2
+
+
+def test_the_owner_needs_values():
+    with pytest.raises(UsageError, match="only shapes"):
+        SharedFunction(lambda weights, x: jnp.tanh(x), shapes_of(WEIGHTS))
