@@ -10,6 +10,7 @@ from jax import Array
 from mpc_approx.circuit.fixed import Fixed
 from mpc_approx.circuit.format import MAX_SHIFT
 from mpc_approx.circuit.primitive import Kernel
+from mpc_approx.kernels.wide import wide_product
 
 # With 18 fraction bits, a smaller factor is off by more than 0.05%: a mean over 50,000 values by 5%.
 SMALL_FACTOR = 2.0**-7
@@ -42,11 +43,7 @@ class Scale(Kernel):
 
 @dataclass(frozen=True)
 class WideProduct(Kernel):
-    """x·y for any x and any result that the ring holds, and y within ±2^25. It costs two ordinary products.
-
-    An ordinary product passes through twice the fraction bits, which limits it to 2^26. This one splits x into a whole
-    number, whose product needs no truncation, and a rest within ±1.
-    """
+    """x·y for any x and any result that the ring holds, and y within ±2^25. It costs two ordinary products."""
 
     mixed_axes = 0
     is_exact = True
@@ -59,9 +56,7 @@ class WideProduct(Kernel):
         return x * y
 
     def circuit(self, x: Fixed, y: Fixed) -> Fixed:
-        # Truncating the ring element as if it were a product drops its fraction bits.
-        whole = x.relabelled(2).truncated.relabelled(0)
-        return whole * y + ((x - whole) * y).truncated
+        return wide_product(x, y)
 
 
 def encodable_factors(factor: float) -> list[float]:

@@ -6,13 +6,12 @@ harmless for an input that an earlier BatchNorm has scaled. Raw input may have a
 
 from __future__ import annotations
 
-import math
-
 from jax import lax
 
 from mpc_approx.compiler import clear
 from mpc_approx.compiler.graph import Builder, Graph, Node, in_order
 from mpc_approx.compiler.passes.fold_weights import is_tied
+from mpc_approx.compiler.passes.prune import same_axis
 from mpc_approx.compiler.patterns import either, kernel, op, rewrite, rule, var
 from mpc_approx.kernels.activation import Activation
 
@@ -86,9 +85,7 @@ def _axis_in_operand(node: Node, axis: int) -> int | None:
     if node.op == "transpose":
         return node.params["permutation"][axis]
     if node.op == "reshape":
-        before, shape = math.prod(node.shape[:axis]), node.inputs[0].shape
-        same = (i for i, size in enumerate(shape) if (math.prod(shape[:i]), size) == (before, node.shape[axis]))
-        return next(same, None)
+        return same_axis(node.shape, axis, node.inputs[0].shape)
     if node.op == "conv_general_dilated":
         numbers = node.params["dimension_numbers"]
         return numbers.rhs_spec[0] if axis == numbers.out_spec[1] else None

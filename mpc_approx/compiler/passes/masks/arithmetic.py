@@ -34,7 +34,7 @@ _PAIRWISE: dict[str, Callable[[float, float], float]] = {
 # SPU compares two numbers by the sign of their difference.
 _RANKINGS = {
     *COMPARISONS, "max", "min", "clamp", "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "cummax",
-    "cummin", "argmax", "argmin", "top_k", "sort", "softmax", "log_softmax", "logsumexp", "logaddexp",
+    "cummin", "argmax", "argmin", "top_k", "sort", "softmax", "log_softmax", "logsumexp",
 }  # fmt: skip
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
@@ -215,7 +215,7 @@ class _Carrier:
         lowest, highest = (pick(levels, key=lambda level: level.held) for pick in (min, max))
         # An input is not taken to hold both infinities. Top-k pads with a saturated mask, which must be lowest.
         is_too_wide = highest.held - lowest.held > _LARGEST_SUM and not (lowest.suspected and highest.suspected)
-        if not is_too_wide and not (root.op == "top_k" and lowest.held < -SATURATED):
+        if not is_too_wide and not (function_of(root) == "top_k" and lowest.held < -SATURATED):
             return list(root.inputs)
         free = [self.masks.is_free_to_shrink(x) and bool(self.masks.of(x)) for x in root.inputs]
         return [

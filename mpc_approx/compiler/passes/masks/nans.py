@@ -17,7 +17,7 @@ _X = var("x", dtype="float")
 # The result of these is NaN wherever an operand is.
 _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "abs", "max", "min", "sqrt", "rsqrt", "log"}
 _REARRANGEMENTS = {*clear.MOVES, "select_n", "concatenate", "rev"}
-_PLAIN_SOFTMAX = kernel(Softmax, var("scores"))
+_PLAIN_SOFTMAX = kernel(Softmax, var("scores")).where(lambda node: node.kernel.name != "logsumexp")
 
 
 def spell_out_nan_tests(graph: Graph) -> Graph:

@@ -14,7 +14,8 @@ import numpy as np
 from mpc_approx.compiler import clear
 from mpc_approx.compiler.graph import Graph, Node
 from mpc_approx.compiler.passes.masks.levels import LARGE
-from mpc_approx.compiler.patterns import op, scalar, var
+from mpc_approx.compiler.patterns import kernel, op, scalar, var
+from mpc_approx.kernels.exponential import Exp
 from mpc_approx.kernels.rows import compact
 
 Signs = frozenset[int]
@@ -26,11 +27,11 @@ SELECTIONS = {
     *clear.MOVES, "select_n", "concatenate", "pad", "rev", "convert_element_type", "cast", "clamp",
     "gather", "dynamic_slice", "dynamic_update_slice", "scatter", "scatter-min", "scatter-max",
     "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "cummax", "cummin", "sort", "top_k",
-    "logsumexp", "logaddexp", "log_softmax",
+    "logsumexp", "log_softmax",
 }  # fmt: skip
 # The sign of the masks that each of these functions ignores.
 _IGNORED_BY = {
-    **dict.fromkeys(("softmax", "log_softmax", "logsumexp", "logaddexp", "exp"), NEGATIVE),
+    **dict.fromkeys(("softmax", "log_softmax", "logsumexp", "exp"), NEGATIVE),
     **dict.fromkeys(("reduce_max", "argmax", "top_k"), NEGATIVE),
     **dict.fromkeys(("reduce_min", "argmin"), POSITIVE),
 }
@@ -39,6 +40,7 @@ _BEYOND_PRODUCTS = 2.0**26
 # A larger factor is not one over a temperature.
 _LARGEST_SCALE = 2.0**20
 _COMPARISON_WITH_NUMBER = (op(COMPARISONS, var("x"), scalar("bound")), op(COMPARISONS, scalar("bound"), var("x")))
+_DECAY = kernel(Exp).where(lambda node: node.kernel.rate < 0)
 
 
 def function_of(node: Node) -> str:
@@ -57,6 +59,7 @@ def expected_masks(graph: Graph) -> dict[Node, Signs]:
 
 def _looked_for(node: Node) -> Iterator[tuple[Node, Signs]]:
     if signs := _IGNORED_BY.get(function_of(node)):
+        signs = POSITIVE if _DECAY.match(node) else signs
         yield from ((x, signs) for x in node.inputs)
     for pattern in _COMPARISON_WITH_NUMBER:
         if (found := pattern.match(node)) and abs(found.bound) >= _BEYOND_PRODUCTS:
