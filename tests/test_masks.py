@@ -58,7 +58,7 @@ def uses(y, other, temperature):
         "three masks": jnp.argmax((y + other + other) * 3.5 + 1, -1),
         "log_softmax": jnp.exp(nn.log_softmax(y / 0.7)),
         "logsumexp": nn.logsumexp(y * 2.5, -1),
-        "exp": jnp.exp(y * 0.3),
+        "exp": jnp.exp(y * 0.3) + 10 ** (y - 4),
         "max": (y / 0.3 + 1).max(-1),
         "argmin": jnp.argmin(-y * 2.5, -1),
         "top_k": lax.top_k(y / 0.7 + other, 2)[1],

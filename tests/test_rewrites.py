@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from pathlib import Path
 
 import cloudpickle
 import jax
@@ -79,6 +80,35 @@ def test_results_stay_and_cost_falls(spu, rewrite):
     np.testing.assert_allclose(after, before, atol=5e-4)
     np.testing.assert_allclose(after, function(WEIGHTS, X), atol=2.5e-3)
     assert getattr(cost_after, measure) < getattr(cost_before, measure)
+
+
+MANUAL = (Path(__file__).parent.parent / "docs" / "rewrites.md").read_text(encoding="utf-8")
+
+
+def test_the_manual_lists_each_rewrite_in_order():
+    listed = re.findall(r"^\| `(\w+)` \| [A-Z]", MANUAL.split("## Masks")[0], re.MULTILINE)
+    assert listed == [rewrite.__name__ for rewrite in pipeline.REWRITES]
+
+
+def test_the_manuals_example_saves_a_product(spu):
+    example = {}
+    exec(re.search(r"```python\n(.*?)```", MANUAL, re.DOTALL)[1], example)
+
+    def function(p, x):
+        return p["scale"] * x + x * p["shift"]
+
+    (_, before), (y, after) = (run_with(spu, each, function) for each in ((), (example["factor_products"],)))
+    np.testing.assert_allclose(y, function(WEIGHTS, X), atol=1e-4)
+    assert after.bytes == before.bytes / 2
+
+
+def test_a_softmax_takes_its_scale_for_free(spu):
+    costs = []
+    for function in lambda p, x: jax.nn.softmax(x), lambda p, x: jax.nn.softmax(x / 0.7):
+        y, cost = run_with(spu, (), function)
+        np.testing.assert_allclose(y, function(WEIGHTS, X), atol=2.5e-3)
+        costs.append(cost.bytes)
+    assert costs[1] <= costs[0]
 
 
 def test_logits_for_an_argmax_are_not_truncated(spu):

@@ -1,4 +1,4 @@
-"""Moves a constant factor to where it is free: into a softmax or an exp, past a maximum, or out of an argmax.
+"""Moves a constant factor to where it is free: into a softmax, past a maximum, or out of an argmax.
 
 A mask under such a factor, as in `softmax(logits / temperature)`, then meets no product at all.
 """
@@ -16,7 +16,6 @@ from mpc_approx.compiler.graph import Builder, Graph, Node, in_order
 from mpc_approx.compiler.passes.masks.levels import LARGE
 from mpc_approx.compiler.passes.simplify import scaled
 from mpc_approx.compiler.patterns import Rule, kernel, op, rewrite, rule, scalar, var
-from mpc_approx.kernels.exponential import Exp
 from mpc_approx.kernels.rows import compact
 from mpc_approx.kernels.selection import Argmax
 from mpc_approx.kernels.softmax import Softmax
@@ -34,18 +33,12 @@ def absorb_scales(graph: Graph, stays_a_kernel: Callable[[Node], bool]) -> Graph
     """Only our own softmax takes a scale, so `stays_a_kernel` says whether the policy will choose it at a node."""
     softmax = kernel(Softmax, var("scores"), ...).where(lambda node: node.kernel.name == "softmax")
     into_softmax = Rule(softmax.where(stays_a_kernel), _into_softmax)
-    return rewrite(graph, into_softmax, _into_exp, _out_of_argmax, _past_maximum)
+    return rewrite(graph, into_softmax, _out_of_argmax, _past_maximum)
 
 
 @rule(kernel(Argmax, _POSITIVE_MULTIPLE))
 def _out_of_argmax(builder: Builder, root: Node, x: Node) -> Node:
     return builder.with_inputs(root, [x])
-
-
-@rule(kernel(Exp, var("x") * scalar("factor")).where(lambda node: node.kernel.pending))
-def _into_exp(builder: Builder, root: Node, x: Node, factor: float) -> Node | None:
-    rate = root.kernel.rate * factor
-    return builder.kernel(Exp(rate), x) if _SMALLEST_SCALE <= abs(rate) <= _LARGEST_SCALE else None
 
 
 @rule(op({"reduce_max", "reduce_min"}, _POSITIVE_MULTIPLE))
