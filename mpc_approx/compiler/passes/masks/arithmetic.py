@@ -156,33 +156,39 @@ class _Carrier:
         return self.masks.note(self._wide_product(*operands, root.shape), levels)
 
     def _times_variable(self, root: Node, x: Node, factor: Node) -> Node:
-        """A product with, or a quotient by, a value that we do not know."""
-        builder, masks, divides = self.builder, self.masks, root.op == "div"
-        if divides and factor.is_weight:
-            factor, divides = reciprocal(builder, factor), False
+        """A product with, or a quotient by, a value that we do not know. It may have either sign."""
+        levels, is_temperature = self.masks.of(x), factor.size < x.size
+        if not is_temperature and reach(levels) < _LARGEST_PRODUCT:
+            return root
+        if all(map(_is_real, levels)):
+            return self.masks.note(self._with_operand(root, x, factor), _times(levels, (1, -1)))
+        if is_temperature:
+            return self._round_the_product(root, x, factor)
+        # Such as labels times log-probabilities. The factor is most likely 0 at the masks, so they are only suspected.
+        x = self.masks.shrunk(x, _BEFORE_SECRET_FACTOR)
+        suspected = [level._replace(suspected=not _is_real(level)) for level in self.masks.of(x)]
+        return self.masks.note(self._with_operand(root, x, factor), _times(suspected, (1, -1)))
 
-        def product(x: Node) -> Node:
-            return builder.bind(lax.div_p, x, factor) if divides else self._wide_product(x, factor, root.shape)
-
-        real = [level for level in masks.of(x) if _is_real(level)]
-        if len(real) == len(masks.of(x)):
-            return masks.note(product(x), _times(real, (1, -1)))
-        if factor.size >= x.size:  # Such as labels times log-probabilities, where the factor is 0 at the masks.
-            x = masks.shrunk(x, _BEFORE_SECRET_FACTOR)
-            levels = (level._replace(suspected=not _is_real(level)) for level in masks.of(x))
-            return masks.note(product(x), _times(levels, (1, -1)))
-        # A temperature may have any size, so infinite masks go round the product and only take its sign.
-        result, sign, levels = product(x), builder.bind(lax.sign_p, factor), list(real)
+    def _round_the_product(self, root: Node, x: Node, factor: Node) -> Node:
+        """A temperature may have any size, so infinite masks only take its sign."""
+        builder, result = self.builder, self._with_operand(root, x, factor)
+        levels = [level for level in self.masks.of(x) if _is_real(level)]
         for side in -1, 1:
-            infinite = [level for level in masks.of(x) if not _is_real(level) and level.held * side > 0]
+            infinite = {level for level in self.masks.of(x) if not _is_real(level) and level.held * side > 0}
             if infinite:
-                is_there = masks.test(
-                    x, lambda level, side=side: not _is_real(level) and level.held * side > 0, root.op
-                )
-                mask = builder.broadcast(builder.kernel(Scale(side * ROOMY), sign), root.shape)
-                result = builder.bind(lax.select_n_p, builder.broadcast(is_there, root.shape), result, mask)
+                is_there = builder.broadcast(self.masks.test(x, infinite.__contains__, root.op), root.shape)
+                mask = builder.kernel(Scale(side * ROOMY), builder.bind(lax.sign_p, factor))
+                result = builder.bind(lax.select_n_p, is_there, result, builder.broadcast(mask, root.shape))
                 levels += [level._replace(held=side * ROOMY) for level in infinite]
-        return masks.note(result, _times(levels, (1, -1)))
+        return self.masks.note(result, _times(levels, (1, -1)))
+
+    def _with_operand(self, root: Node, x: Node, factor: Node) -> Node:
+        """The product or quotient of x, for any result that the ring holds."""
+        if root.op == "mul":
+            return self._wide_product(x, factor, root.shape)
+        if factor.is_weight:
+            return self._wide_product(x, reciprocal(self.builder, factor), root.shape)
+        return self.builder.bind(lax.div_p, x, factor)  # Its kernel takes any numerator.
 
     def _wide_product(self, x: Node, factor: Node, shape: tuple[int, ...]) -> Node:
         builder = self.builder

@@ -102,7 +102,8 @@ class Masks:
             return node
         if node.is_constant:
             return self._shrunk_constant(node, limit)
-        if not node.is_weight and self.is_free_to_shrink(node):
+        # A weight is shrunk before it is cut or read to the input's length, so that all lengths share it.
+        if self.is_free_to_shrink(node) and (self._is_transparent(node) or node.op == "gather"):
             operands = [self.shrunk(x, limit) for x in node.inputs]
             return self.note(self.builder.with_inputs(node, operands), self.passed_on(node.op, operands))
         clamped = node
