@@ -1,5 +1,7 @@
 """Masks of every size and origin, through every operation that is used on them: SPU against plain JAX."""
 
+import inspect
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -18,6 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::mpc_approx.ApproximationWarning
 LOWEST = float(np.finfo(np.float32).min)
 X = np.array([[1, 2, 3, 4], [0.5, -1.25, 2, -3]], np.float32)
 SHOWN = np.array([[1, 1, 1, 0], [0, 1, 0, 1]], bool)
+# Older JAX needs `initial` beside `where`.
+INITIAL = {"initial": -np.inf} if inspect.signature(nn.softmax).parameters["initial"].default is None else {}
 # The ring's limit. Beyond it, results only have to be beyond it on the same side.
 SATURATED = 2.0**44
 
@@ -130,6 +134,7 @@ def test_a_large_bias_stays_a_bias(spu):
             "beside another": nn.softmax(x + np.array([-9999, -10_000, -10_001, -9998.5], np.float32)),
             "made up for": nn.softmax(large + np.where(causal, 0, -1e4).astype(np.float32)),
             "all masked": nn.softmax(jnp.where(causal & (np.arange(2) > 0)[:, None], x, LOWEST)),
+            "left out by where": nn.softmax(nn.log_softmax(x, where=causal, **INITIAL) * 20),
             "a loss": -(causal * nn.log_softmax(jnp.where(causal, x, LOWEST))).sum(-1).mean(),
         }
 

@@ -61,6 +61,7 @@ CASES = {
         "bytes",
     ),
     "convert_bits_safely": (lambda p, x: jnp.where(jnp.tile(x, 100) > 0, jnp.tile(x, 100), 0.5), "bytes"),
+    "keep_booleans": (lambda p, x: jnp.where((x > 0).astype(np.float32)[:, :1] > 0, x, 0.5), "bytes"),
     "exact_constants": (lambda p, x: x * 8.0, "bytes"),
     "lay_out_products": (lambda p, x: scores(x), "messages"),
 }
@@ -133,7 +134,7 @@ def test_untruncated_logits_may_be_large_and_do_not_copy_their_weights(spu, publ
 
 @pytest.mark.parametrize(
     ("name", "error", "size"),
-    [("gelu", 2.1e-3, 408), ("gelu_erf", 2.1e-3, 408), ("silu", 1.1e-3, 512), ("softplus", 1e-3, 460)],
+    [("gelu", 2.1e-3, 408), ("gelu_erf", 2.1e-3, 408), ("silu", 1.1e-3, 512), ("softplus", 1e-3, 512)],
 )
 def test_activations_after_a_product_keep_their_bounds(spu, name, error, size):
     tails = np.geomspace(4, 2**25, 500)

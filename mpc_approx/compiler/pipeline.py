@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from mpc_approx.compiler.audit import audit
 from mpc_approx.compiler.graph import Graph
 from mpc_approx.compiler.passes.batch_norm import fold_batch_norms
-from mpc_approx.compiler.passes.bits import convert_bits_safely
+from mpc_approx.compiler.passes.bits import convert_bits_safely, keep_booleans
 from mpc_approx.compiler.passes.centre import centre_residual_streams
 from mpc_approx.compiler.passes.choose import choose, stays_a_kernel
 from mpc_approx.compiler.passes.constants import exact_constants, invert_known_divisors
@@ -20,10 +20,10 @@ from mpc_approx.compiler.passes.products import lay_out_products
 from mpc_approx.compiler.passes.prune import prune
 from mpc_approx.compiler.passes.scales import absorb_scales
 from mpc_approx.compiler.passes.simplify import simplify
-from mpc_approx.compiler.recognize.activations import recognize_activations
+from mpc_approx.compiler.recognize.activations import recognize_activations, recognize_own_functions
 from mpc_approx.compiler.recognize.identities import apply_identities
 from mpc_approx.compiler.recognize.indexing import recognize_indexing
-from mpc_approx.compiler.recognize.numerics import recognize_numerics
+from mpc_approx.compiler.recognize.numerics import recognize_compositions, recognize_numerics
 from mpc_approx.compiler.recognize.rows import recognize_rows
 from mpc_approx.compiler.secrecy import remove_leaks
 from mpc_approx.compiler.tracing import control_flow
@@ -32,7 +32,13 @@ from mpc_approx.policy.ledger import Ledger
 Rewrite = Callable[[Graph], Graph]
 
 # Functions of several steps come first, while the exponentials and divisions in them are still primitives.
-_FUNCTIONS: tuple[Rewrite, ...] = (apply_identities, simplify, recognize_rows, recognize_activations)
+_FUNCTIONS: tuple[Rewrite, ...] = (
+    apply_identities,
+    simplify,
+    recognize_rows,
+    recognize_activations,
+    recognize_compositions,
+)
 # Masks are followed through primitives, so before those become kernels.
 _PRIMITIVES: tuple[Rewrite, ...] = (
     spell_out_nan_tests,
@@ -50,6 +56,7 @@ REWRITES: tuple[Rewrite, ...] = (
     fold_activation_gains,
     fuse_activations,
     exact_constants,
+    keep_booleans,
     prune,
     skip_hidden_scores,
     lay_out_products,
@@ -58,7 +65,9 @@ REWRITES: tuple[Rewrite, ...] = (
 
 
 def recognize(graph: Graph, ledger: Ledger | None = None) -> Graph:
-    """Every function that a policy can choose for, as a pending kernel. With a ledger, softmax takes in its scale."""
+    """Every function that a policy can choose for, as a pending kernel. A ledger adds what depends on its policy."""
+    if ledger is not None:
+        graph = recognize_own_functions(graph, ledger)
     graph = _run(_FUNCTIONS, graph)
     if ledger is not None and ledger.policy.rewrites:
         graph = absorb_scales(graph, functools.partial(stays_a_kernel, outer=ledger))

@@ -28,9 +28,10 @@ _LAYER = op(
 )
 _INNER, _SHIFT = var("inner", role="activation"), var(role="weight").where(lambda node: node.size in node.shape)
 _BEFORE_THE_FACTOR = either(_INNER + _SHIFT, _INNER - _SHIFT, op({"transpose", "reshape"}, _INNER))
+_POOLING = ("reduce_max", "reduce_window_max")
 # Activations, pooling, residual sums and the patches of a convolution keep the size of their operands.
 _KEEPS_THE_SIZE = either(
-    op({*clear.MOVES, "add", "sub", "max", "min", "pad", "concatenate", "gather", "rev", "reduce_window_max"}),
+    op({*clear.MOVES, "add", "sub", "max", "min", "pad", "concatenate", "gather", "rev", *_POOLING}),
     kernel(Activation),
 )
 

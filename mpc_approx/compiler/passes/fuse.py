@@ -7,7 +7,6 @@ import functools
 
 from mpc_approx.compiler.graph import Builder, Graph, Node
 from mpc_approx.compiler.patterns import either, kernel, moved, op, rewrite, rule, var
-from mpc_approx.fits.functions import FUNCTIONS
 from mpc_approx.fits.solver.bound import worst_error
 from mpc_approx.fits.solver.target import Target
 from mpc_approx.kernels.activation import Activation
@@ -42,7 +41,7 @@ def _keeps_its_bound(activation: Activation) -> bool:
     if not (fused := fuse(fit)):
         return False
     end = fit.breaks[-1] - 4 * fit.format.ulp
-    target = Target(FUNCTIONS[activation.function], -end, end, fit.max_error, fit.floor, fit.format)
+    target = Target(activation.reference, -end, end, fit.max_error, fit.floor, fit.format)
     return worst_error(fit, target, fused.circuit) <= fit.max_error * (1 if fit is activation.choice else ROUNDING_ROOM)
 
 

@@ -12,7 +12,7 @@ from jax import lax
 
 from mpc_approx.compiler.graph import Builder, Graph, Node
 from mpc_approx.compiler.passes.constants import reciprocal
-from mpc_approx.compiler.passes.masks.levels import ORDINARY, ROOMY, SATURATED, Level, Masks, reach
+from mpc_approx.compiler.passes.masks.levels import ORDINARY, ROOMY, SATURATED, Level, Masks, reach, saturated
 from mpc_approx.compiler.passes.masks.suspects import COMPARISONS, SELECTIONS, expected_masks, function_of
 from mpc_approx.compiler.patterns import Rule, kernel, op, scalar, var
 from mpc_approx.compiler.tracing.capture import CONTROL_FLOW
@@ -76,6 +76,8 @@ class _Carrier:
             return node
         if self._needs_care(node, original):
             node = next(filter(None, (rule.apply(self.graph, node, original) for rule in self.rules)))
+        if (fill := _fill_value(original)) is not None:
+            self.masks.note(node, [*self.masks.of(node), Level(fill, saturated(fill))])
         signs = self.expected.get(original, frozenset())
         if function_of(original) == "exp":  # It saturates where plain JAX overflows.
             signs = signs & {1}
@@ -237,6 +239,15 @@ class _Carrier:
             self.masks.shrunk(x, ROOMY) if is_free or not any(free) else x
             for x, is_free in zip(root.inputs, free, strict=True)
         ]
+
+
+def _fill_value(node: Node) -> float | None:
+    """A number that the operation itself may put into its result."""
+    if function_of(node) == "log_softmax" and len(node.inputs) > 1:  # Where its second operand is false.
+        return -np.inf
+    if node.op == "gather" and node.is_float and node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+        return float(node.params["fill_value"])
+    return None
 
 
 def _is_real(level: Level) -> bool:
