@@ -9,6 +9,7 @@ from mpc_approx.support import versions
 if TYPE_CHECKING:
     from mpc_approx import activations, layers, party
     from mpc_approx.analysis.calibration import calibrate
+    from mpc_approx.analysis.frontier import compare_fit
     from mpc_approx.analysis.profiling import profile
     from mpc_approx.analysis.quality import check
     from mpc_approx.compiler.prepare import prepare
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from mpc_approx.models import load
     from mpc_approx.policy.rules import Policy
     from mpc_approx.reports.page import write_report
+    from mpc_approx.reports.plots import plot_fit
     from mpc_approx.reports.terminal import show
     from mpc_approx.runtime.session import Session
 
@@ -39,12 +41,14 @@ __all__ = [
     "approximate",
     "calibrate",
     "check",
+    "compare_fit",
     "fit",
     "from_torch",
     "generate",
     "layers",
     "load",
     "party",
+    "plot_fit",
     "prepare",
     "prepare_generation",
     "profile",
@@ -58,6 +62,7 @@ _HOMES = {
     "approximate": "hijack",
     "calibrate": "analysis.calibration",
     "check": "analysis.quality",
+    "compare_fit": "analysis.frontier",
     "fit": "fitting",
     "from_torch": "compiler.tracing.pytorch",
     "generate": "inference.generation",
@@ -65,6 +70,7 @@ _HOMES = {
     "load": "models",
     "Piecewise": "fits.piecewise",
     "Policy": "policy.rules",
+    "plot_fit": "reports.plots",
     "prepare": "compiler.prepare",
     "prepare_generation": "inference.programs",
     "profile": "analysis.profiling",
