@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
+
+from mpc_approx.errors import UsageError
 
 # Where a kernel can trade bytes for messages, it pays up to this many bytes to save one.
 BYTES_PER_MESSAGE = 5000
@@ -84,3 +87,16 @@ class Network:
 
 LOCAL = Network(math.inf, 0.0)
 NETWORKS = {"lan": Network(5e9, 0.4e-3), "wan": Network(400e6, 40e-3)}
+_ROUND_TRIP_AND_SPEED = re.compile(r"(\d+(?:\.\d+)?) *ms[ ,]+(\d+(?:\.\d+)?) *([MG])bit(?:/s)?", re.IGNORECASE)
+
+
+def as_network(network: Network | str) -> Network:
+    """Reads "local", "lan", "wan", or a round trip and a speed such as "25ms,1Gbit"."""
+    if isinstance(network, Network):
+        return network
+    if known := {"local": LOCAL, **NETWORKS}.get(str(network)):
+        return known
+    given = _ROUND_TRIP_AND_SPEED.fullmatch(str(network).strip())
+    if not given or not float(given[2]):
+        raise UsageError(f"Unknown network {network!r}. Give local, lan, wan, or a round trip and a speed: 25ms,1Gbit.")
+    return Network(float(given[2]) * (1e9 if given[3] in "Gg" else 1e6), float(given[1]) / 1000)

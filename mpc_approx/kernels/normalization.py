@@ -19,15 +19,15 @@ from mpc_approx.circuit.together import truncate_together
 from mpc_approx.kernels.matmul import weighted_rows
 from mpc_approx.kernels.octaves import Octaves
 
-# Squares are summed over x/_SHRINK, which lifts the default ring's limit on their sum from 2^26 to 2^38.
+# Squares are summed over x/SHRINK, which lifts the default ring's limit on their sum from 2^26 to 2^38.
 _SHRINK_BITS = 6
-_SHRINK = 2**_SHRINK_BITS
+SHRINK = 2**_SHRINK_BITS
 _TOP_OCTAVE = 26
-# Above this deviation, 1/deviation has too few digits. There x/_SHRINK is multiplied by _SHRINK/deviation instead.
-_LARGE_DEVIATION = 16
-# In shorter rows the rounding of x/_SHRINK does not average out, and one outlier can set the deviation. So they also
+# Above this deviation, 1/deviation has too few digits. There x/SHRINK is multiplied by SHRINK/deviation instead.
+LARGE_DEVIATION = 16
+# In shorter rows the rounding of x/SHRINK does not average out, and one outlier can set the deviation. So they also
 # sum the squares of x itself, and shrink x a second time.
-_LONG_ROW = 128
+LONG_ROW = 128
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Normalize(Replacement):
 
     @staticmethod
     def largest_sum_of_squares(product_limit: float) -> float:
-        return min(product_limit, 2.0**_TOP_OCTAVE) * _SHRINK**2
+        return min(product_limit, 2.0**_TOP_OCTAVE) * SHRINK**2
 
     def exact(self, x: Array) -> Array:
         wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
@@ -60,19 +60,19 @@ class Normalize(Replacement):
 
     def circuit(self, x: Fixed) -> Fixed:
         n = x.shape[-1]
-        x, small = _centred(x) if self.centre else (x, (x * (1 / _SHRINK)).truncated)
-        unit = n / _SHRINK**2  # `total` for a variance of 1.
+        x, small = _centred(x) if self.centre else (x, (x * (1 / SHRINK)).truncated)
+        unit = n / SHRINK**2  # `total` for a variance of 1.
         total = weighted_rows(small, small.column) + x.fine_constant(unit * self.epsilon)
         versions, squares = [x, small], None
-        if n < _LONG_ROW:
-            versions.append((small * (1 / _SHRINK)).truncated)
+        if n < LONG_ROW:
+            versions.append((small * (1 / SHRINK)).truncated)
             squares = weighted_rows(x, x.column) + x.fine_constant(n * self.epsilon)
         low = max(math.floor(math.log2(unit * max(self.epsilon, 2.0**-20))), -_TOP_OCTAVE)
         octaves = Octaves(total, min(low, -1), _TOP_OCTAVE, squares, 2 * _SHRINK_BITS)
 
         # Each row has a factor for one version of x, and 0 for the others.
-        deviations, shrinks = np.sqrt(2.0**octaves.exponents / unit), _SHRINK ** np.arange(len(versions))
-        chosen = np.searchsorted(_LARGE_DEVIATION * shrinks[:-1], deviations)
+        deviations, shrinks = np.sqrt(2.0**octaves.exponents / unit), SHRINK ** np.arange(len(versions))
+        chosen = np.searchsorted(LARGE_DEVIATION * shrinks[:-1], deviations)
         scales = [octaves.one_hot.pick(shrink / deviations * (chosen == i)) for i, shrink in enumerate(shrinks)]
         factors = (octaves.of_mantissa("rsqrt") * concatenate(scales)).truncated
         if self.factor_only:
@@ -93,10 +93,10 @@ class Normalize(Replacement):
 
 
 def _centred(x: Fixed) -> tuple[Fixed, Fixed]:
-    """x − mean, and the same over _SHRINK. 1/n has few digits, so a second pass removes what the first leaves."""
+    """x − mean, and the same over SHRINK. 1/n has few digits, so a second pass removes what the first leaves."""
     n = x.shape[-1]
     x = x - (x.sum(keepdims=True) * (1 / n)).truncated
-    rest, splits = x.sum(keepdims=True), [reciprocal_factors(n), reciprocal_factors(n * _SHRINK)]
-    small, *halfway = truncate_together([x * (1 / _SHRINK), *(rest * first for first, _ in splits)])
+    rest, splits = x.sum(keepdims=True), [reciprocal_factors(n), reciprocal_factors(n * SHRINK)]
+    small, *halfway = truncate_together([x * (1 / SHRINK), *(rest * first for first, _ in splits)])
     mean, small_mean = truncate_together([part * second for part, (_, second) in zip(halfway, splits, strict=True)])
     return x - mean, small - small_mean
