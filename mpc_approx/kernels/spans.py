@@ -32,6 +32,13 @@ def visible_spans(visible: np.ndarray) -> tuple[Span, ...]:
     return () if spans == [(0, rows, 0, columns)] else tuple(spans)
 
 
+def visible_count(shape: Sequence[int], spans: Sequence[Span]) -> int:
+    """How many entries of an array of this shape the spans cover."""
+    if not spans:
+        return math.prod(shape)
+    return math.prod(shape[:-2]) * sum((stop - start) * (last - first) for start, stop, first, last in spans)
+
+
 def to_blocks(x: Fixed, spans: Sequence[Span]) -> list[Fixed]:
     return [x.slice(start, stop, axis=-2).slice(first, last) for start, stop, first, last in spans] or [x]
 
