@@ -56,6 +56,7 @@ def classification(key, model):
 def measure(job, recipe, route):
     import mpc_approx
     from benchmarks import peers, stock
+    from mpc_approx.policy.recipes import PUBLISHED_RECIPES
 
     key, length, tokens, batch = re.fullmatch(r"([\w-]+)(?::(\d+)\+(\d+)(?:x(\d+))?)?", job).groups()
     model = mpc_approx.load(NAMES[key], route=route)
@@ -63,14 +64,15 @@ def measure(job, recipe, route):
     weights = model.weights  # Reading the checkpoint is not counted, for anyone.
     if tokens:
         prompts = [prompt_of(model, int(length))] * int(batch or 1)
-        function = peers.greedy(on_flax, int(tokens), recipe == "ours" or peers.RECIPES[recipe][4])
+        function = peers.greedy(on_flax, int(tokens), recipe == "ours" or PUBLISHED_RECIPES[recipe].uses_cache)
         inputs = [np.stack([model.encode(prompt) for prompt in prompts])]
     else:
         function, inputs = classification(key, model)
 
     if recipe != "ours":
         with peers.patched(recipe):
-            options = {"exp_squarings": peers.RECIPES[recipe][3], "invert_before_broadcast": recipe != "stock"}
+            settings = PUBLISHED_RECIPES[recipe].settings
+            options = {name: getattr(settings, name) for name in ("exp_squarings", "invert_before_broadcast")}
             result, figures = stock.run(function, weights, *inputs, **options)
     elif tokens:
         figures = vars(mpc_approx.generate(prompts if batch else prompts[0], int(tokens), model=model))

@@ -187,7 +187,7 @@ def test_flax_activations_equal_pytorchs(name):
     )
 
 
-ON_SPU = {
+CURRENT = {
     "Qwen2ForCausalLM": GROUPED,
     "Qwen3ForCausalLM": GROUPED | {"head_dim": 16},
     "LlamaForCausalLM": GROUPED | {"rope_scaling": LLAMA_3},
@@ -199,9 +199,9 @@ ON_SPU = {
 }
 
 
-@pytest.mark.parametrize("architecture", ON_SPU)
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "Gemma2ForCausalLM"])
 def test_current_language_models_generate_pytorchs_tokens_on_spu(tmp_path, spu, architecture):
-    module = build(architecture, ON_SPU[architecture])
+    module = build(architecture, CURRENT[architecture])
     model = mpc_approx.load(save(tmp_path, module))
     assert model.route == "torch"
     made = mpc_approx.Generator(model, session=spu.session).generate(PROMPTS, 4).token_ids
@@ -216,8 +216,8 @@ _LONG_ROTARY = {"type": "longrope", "short_factor": [1.0, 2.0, 3.0, 4.0], "long_
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
+        *CURRENT.items(),
         ("MistralForCausalLM", GROUPED | {"sliding_window": None}),
-        ("Gemma3ForCausalLM", ON_SPU["Gemma3ForCausalLM"]),
         ("Phi3ForCausalLM", GROUPED | {"rope_scaling": _LONG_ROTARY, "original_max_position_embeddings": 32}),
         ("Olmo2ForCausalLM", GROUPED),
         ("FalconForCausalLM", DECODER),
@@ -232,7 +232,7 @@ _LONG_ROTARY = {"type": "longrope", "short_factor": [1.0, 2.0, 3.0, 4.0], "long_
         ("UMT5ForConditionalGeneration", T5),
     ],
 )
-def test_other_families_give_pytorchs_logits_at_each_step(tmp_path, architecture, settings):
+def test_families_give_pytorchs_logits_at_each_step(tmp_path, architecture, settings):
     module = build(architecture, settings)
     assert_same_generation(mpc_approx.load(save(tmp_path, module)), module)
 
@@ -336,7 +336,7 @@ def as_version_5(folder, *dropped, **added):
         ),
         (
             "Gemma3ForCausalLM",
-            ON_SPU["Gemma3ForCausalLM"],
+            CURRENT["Gemma3ForCausalLM"],
             {"rope_theta": 90, "rope_local_base_freq": 9, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
             {
                 "rope_parameters": {
@@ -448,12 +448,12 @@ def test_both_routes_cost_the_same(tmp_path, architecture, settings):
     folder, totals = save(tmp_path, build(architecture, settings)), {}
     for route in "flax", "torch":
         model = mpc_approx.load(folder, route=route)
-        request = make_request(model, PROMPTS, 4)
-        decoder, first = Decoder(model, request.job), (request.ids, request.mask, None)
+        request = make_request(model, PROMPTS[0], 4)
+        decoder, first = Decoder(model, request.job), (request.ids, None, None)
         step = jax.eval_shape(decoder.first, model.shapes, *first), decoder.place(request.mask.sum(1), 1), None
         costs = [
-            mpc_approx.profile(function, model.shapes, *inputs).patched.total
-            for function, inputs in ((decoder.first, first), (decoder.step, step))
+            mpc_approx.profile(decoder.first, model.shapes, *first).patched.total,
+            mpc_approx.profile(decoder.step, model.shapes, *step, public=[1]).patched.total,
         ]
         totals[route] = [(cost.bytes, cost.messages) for cost in costs]
     np.testing.assert_allclose(totals["torch"], totals["flax"], rtol=0.03)

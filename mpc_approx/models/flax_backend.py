@@ -39,6 +39,14 @@ _FURTHER_NAMES = {
 _patching = threading.RLock()
 
 
+def _embed_from_start(call: Callable[..., Array], args: Any, kwargs: Any, site: Any) -> Array:
+    """Flax counts a negative id from the table's end, which costs a comparison. Generation has no such ids."""
+    if type(site.module) is not nn.Embed or site.method_name != "__call__" or not args:
+        return call(*args, **kwargs)
+    table = jnp.asarray(site.module.embedding, site.module.dtype)
+    return jnp.take(table, args[0], axis=0, mode="clip")
+
+
 class FlaxBackend:
     route = "flax"
 
@@ -106,7 +114,8 @@ class FlaxBackend:
             return method(*args, params=self._with_tied_head(weights), **options)
 
     def encode(self, weights: Weights, ids: ArrayLike, mask: ArrayLike) -> Array:
-        return self.model.encode(ids, mask, params=weights, return_dict=True)[0]
+        with nn.intercept_methods(_embed_from_start):
+            return self.model.encode(ids, mask, params=weights, return_dict=True)[0]
 
     def decode(self, weights: Weights, ids: Array, mask: Array, positions: Array, cache: Cache) -> tuple[Array, Cache]:
         encoded, slots = cache.encoded, mask.shape[1]
@@ -118,7 +127,10 @@ class FlaxBackend:
         options[f"{prefix}attention_mask"] = mask
         if f"{prefix}position_ids" in self.input_names:  # The others take positions from the mask, or need none.
             options[f"{prefix}position_ids"] = positions
-        with nn.intercept_methods(functools.partial(self._project_once, encoded)):
+        with (
+            nn.intercept_methods(_embed_from_start),
+            nn.intercept_methods(functools.partial(self._project_once, encoded)),
+        ):
             output = self.call(weights, [ids], options, slots)
         past = [x for x in jax.tree.leaves(output.past_key_values) if x.ndim]
         return output.logits, Cache(past, encoded)
