@@ -42,6 +42,11 @@ def test_refusals_name_the_operation_the_layer_and_a_remedy(function, message):
         mpc_approx.prepare(lambda _, x: scoped(x), None, X)
 
 
+def test_a_loop_on_a_secret_condition_is_refused():
+    with pytest.raises(UsageError, match=r"while at the top level.*fixed number"):
+        mpc_approx.prepare(lambda w, x: lax.while_loop(lambda x: x.sum() < 99, lambda x: x @ w, x), X, X)
+
+
 def test_the_owner_may_use_what_spu_lacks(spu):
     shared, run = mpc_approx.prepare(lambda w, x: jax.nn.sigmoid(x) @ jnp.tan(jnp.linalg.inv(w)), X, X)
     np.testing.assert_allclose(spu(run, shared, X), jax.nn.sigmoid(X) @ jnp.tan(jnp.linalg.inv(X)), atol=5e-3)

@@ -12,6 +12,7 @@ from mpc_approx import _compat
 from mpc_approx.compiler.graph import Graph, Node
 from mpc_approx.compiler.passes.choose import ledger_at
 from mpc_approx.compiler.recognize.indexing import has_secret_index
+from mpc_approx.compiler.tracing import control_flow
 from mpc_approx.errors import UnsupportedError
 from mpc_approx.policy.ledger import Ledger
 
@@ -58,10 +59,14 @@ _REMEDIES = {
 
 def audit(graph: Graph, ledger: Ledger) -> None:
     """Raises for the first operation that must not reach SPU, and fills `ledger.remaining`."""
+    # `approximate()` takes all inputs for secrets, though the device may be given public ones. There, loops are left to
+    # the audit of the compiled program, which knows.
+    knows_roles = any(node.is_weight for node in graph.inputs)
     for node in graph.nodes:
         if not node.inputs:
             continue
-        if not ledger.baseline and (problem := _problem(node)):
+        problem = _problem(node) or (_secret_loop(node) if knows_roles else None)
+        if problem and not ledger.baseline:
             raise UnsupportedError(node.op, node.path, *problem)
         if _is_hazard(node):
             remaining = ledger_at(node, ledger).remaining
@@ -110,6 +115,12 @@ def _problem(node: Node) -> tuple[str, str] | None:
     if node.is_secret and node.op not in _SAFE and not _is_safe_on_its_dtypes(node):
         return "is not known to be right and secret on SPU", _REMEDIES.get(node.op, _IN_THE_CLEAR)
     return None
+
+
+def _secret_loop(node: Node) -> tuple[str, str] | None:
+    if node.op != "while" or node.is_weight or not control_flow.bodies(node)[0].outputs[0].is_secret:
+        return None
+    return "runs for a secret number of turns", "Loop a fixed number of times, and keep the result with `where`."
 
 
 def _is_safe_on_its_dtypes(node: Node) -> bool:
