@@ -11,17 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from mpc_approx.errors import UsageError
 from mpc_approx.fits.piecewise import as_floating
 from mpc_approx.kernels.elementwise import cast
 from mpc_approx.kernels.lookup import Embed
 from mpc_approx.kernels.normalization import Normalize
-from mpc_approx.kernels.rows import normalize_axes
+from mpc_approx.kernels.norms import Norm
+from mpc_approx.kernels.rows import Axes, normalize_axes, reduce_rows
 from mpc_approx.kernels.selection import Argmax, TopK
 
 
-def layer_norm(x: Array, scale: Array | None = None, bias: Array | None = None, epsilon: float = 1e-5) -> Array:
+def layer_norm(x: ArrayLike, scale: Array | None = None, bias: Array | None = None, epsilon: float = 1e-5) -> Array:
     """(x − mean)/√(variance + epsilon)·scale + bias along the last axis.
 
     Error 2e-3, relative above 1, for deviations from 0.03 to 10,000, while a row's squared deviations sum to under
@@ -30,12 +32,12 @@ def layer_norm(x: Array, scale: Array | None = None, bias: Array | None = None, 
     return _normalize(x, scale, bias, epsilon, centre=True)
 
 
-def rms_norm(x: Array, scale: Array | None = None, epsilon: float = 1e-5) -> Array:
+def rms_norm(x: ArrayLike, scale: Array | None = None, epsilon: float = 1e-5) -> Array:
     """x/√(mean(x²) + epsilon)·scale along the last axis, with the range, error and cost of `layer_norm`."""
     return _normalize(x, scale, None, epsilon, centre=False)
 
 
-def _normalize(x: Array, scale: Array, bias: Array, epsilon: float, centre: bool) -> Array:
+def _normalize(x: ArrayLike, scale: Array | None, bias: Array | None, epsilon: float, *, centre: bool) -> Array:
     x = as_floating(x)
     if not x.ndim or not 0 <= epsilon <= 1:
         raise UsageError(f"Normalising needs an axis and an epsilon from 0 to 1, not shape {x.shape} and {epsilon}.")
@@ -49,7 +51,15 @@ def _normalize(x: Array, scale: Array, bias: Array, epsilon: float, centre: bool
     return cast(y if bias is None else y + bias, x.dtype)
 
 
-def argmax(x: Array, axis: int | None = -1) -> Array:
+def norm(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """√Σx² over an axis, several, or all of them, for norms up to 2^40.
+
+    The error is 1e-3 of the result, plus 2e-5. It takes 56 bytes per entry, and 2,700 for each norm.
+    """
+    return reduce_rows(Norm(choice="default"), [as_floating(x)], axis, keepdims=keepdims)
+
+
+def argmax(x: ArrayLike, axis: int | None = -1) -> Array:
     """The index of the first maximum. Exact; about 170 bytes per entry on long rows."""
     x = jnp.asarray(x)
     x = x.ravel() if axis is None else jnp.moveaxis(x, normalize_axes(axis, x.shape)[0], -1)
@@ -58,15 +68,18 @@ def argmax(x: Array, axis: int | None = -1) -> Array:
     return Argmax(choice="default")(x)
 
 
-def top_k(x: Array, k: int) -> tuple[Array, Array]:
-    """The k largest values along the last axis, largest first, and their indices, as `jax.lax.top_k`. Exact."""
+def top_k(x: ArrayLike, k: int) -> tuple[Array, Array]:
+    """The k largest values along the last axis, largest first, and their indices, as `jax.lax.top_k`.
+
+    Exact. The top 5 of 50,257 take 190 bytes per entry, and the top 100 of 1,000 take 4,100.
+    """
     x = jnp.asarray(x)
     if not x.ndim or not 0 <= k <= x.shape[-1]:
         raise UsageError(f"k must be from 0 to the length of the last axis, not {k} for the shape {x.shape}.")
     return TopK(int(k), choice="default")(x)
 
 
-def embed(table: Array, ids: Array) -> Array:
+def embed(table: ArrayLike, ids: ArrayLike) -> Array:
     """`table[ids]` for secret ids of any shape, by the method that is cheapest for their number. Exact.
 
     Ids outside the table are clamped, because raising an error would reveal them.

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import mpc_approx
 from mpc_approx import UsageError, activations, layers
+from mpc_approx.kernels.networks import selection_network
 
 
 def normalized(x, centre):
@@ -18,7 +19,9 @@ def normalized(x, centre):
 @pytest.mark.parametrize("centre", [True, False])
 @pytest.mark.parametrize("width", [10, 768, 4096])
 def test_norms_over_their_whole_range(spu, random, centre, width):
-    x = random.normal(size=(48, width)) * np.geomspace(0.03, 1000, 48)[:, None]
+    # The range that the docstring promises: deviations to 10,000, with squares that sum to under 2^38.
+    largest = min(10_000, 0.98 * np.sqrt(2**38 / width - 1000**2 - 3e4**2 / width))
+    x = normalized(random.normal(size=(48, width)), True) * np.geomspace(0.03, largest, 48)[:, None]
     x[::3] += 1000
     x[::4, 3] = 3e4
     x, scale, bias = (
@@ -28,7 +31,7 @@ def test_norms_over_their_whole_range(spu, random, centre, width):
     exact = normalized(x, centre) * scale
     for y in spu(kernel, x, scale, bias), kernel(x, scale, bias):
         assert (np.abs(y - bias - exact) / np.maximum(np.abs(exact), 1)).max() <= 2e-3
-    assert width < 768 or spu.cost.bytes <= 160 * x.size
+    assert width < 768 or spu.cost.bytes <= 145 * x.size
 
 
 @pytest.mark.parametrize("width", [2, 10, 127, 128])
@@ -60,7 +63,7 @@ def test_argmax_of_a_vocabulary(spu, random):
     x = random.normal(size=(2, 50257)).astype(np.float32).round(0)
     x[1, -1] = 9
     np.testing.assert_array_equal(spu(layers.argmax, x), x.argmax(-1))
-    assert spu.cost.bytes <= 200 * x.size
+    assert spu.cost.bytes <= 175 * x.size
 
 
 @settings(max_examples=6)
@@ -74,11 +77,34 @@ def test_argmax_and_top_k_give_ties_to_the_first_index(spu, n, k, seed):
     np.testing.assert_array_equal(values.clip(-9), np.take_along_axis(x, indices, -1).clip(-9))
 
 
+@given(st.integers(2, 300), st.integers(1, 300), st.integers(0, 99))
+def test_selection_networks_find_the_largest(n, k, seed):
+    values, network = np.random.default_rng(seed).permutation(n), selection_network(n, min(k, n))
+    for layer in network.layers:
+        upper, lower = [each.upper for each in layer], [each.lower for each in layer]
+        values[upper], values[lower] = (
+            np.maximum(values[upper], values[lower]),
+            np.minimum(values[upper], values[lower]),
+        )
+    np.testing.assert_array_equal(values[list(network.outputs)], np.arange(n)[::-1][:k])
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "k", "most_bytes"), [(400, 12, 9, 5.0e6), pytest.param(1, 1000, 100, 4.2e6, marks=pytest.mark.slow)]
+)
+def test_top_k_for_a_large_k(spu, random, rows, n, k, most_bytes):
+    x = random.choice(np.float32([-np.inf, -1e9, *random.normal(size=n // 4), 3e12]), (rows, n))
+    values, indices = spu(lambda x: layers.top_k(x, k), x)
+    np.testing.assert_array_equal(indices, np.argsort(-x, -1, kind="stable")[:, :k])
+    np.testing.assert_allclose(values.clip(-2e9), np.take_along_axis(x, indices, -1).clip(-2e9), atol=2.0**-18)
+    assert spu.cost.bytes <= most_bytes
+
+
 @pytest.mark.parametrize(("rows", "shape"), [(1, (2,)), (7, ()), (300, (2, 3)), (5003, (40,)), (400_000, (1,))])
 def test_embed(spu, random, rows, shape):
     table, ids = random.normal(size=(rows, 4)).astype(np.float32), random.integers(0, rows, shape).astype(np.int32)
     ids.flat[:2] = [rows + 5, -3][: ids.size]
-    np.testing.assert_allclose(spu(layers.embed, table, ids), table[ids.clip(0, rows - 1)], atol=1e-5)
+    np.testing.assert_allclose(spu(layers.embed, table, ids), table[ids.clip(0, rows - 1)], rtol=0, atol=2.0**-18)
     assert spu.cost.messages < 200
 
 

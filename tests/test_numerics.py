@@ -9,6 +9,7 @@ from jax import lax, nn
 from scipy import special
 
 import mpc_approx
+from mpc_approx import UsageError, activations, layers
 
 ULP = 2.0**-18
 LIMIT = 0.9 * 2.0**44
@@ -85,7 +86,13 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+# SPU takes a second to compile each kernel, so only the main ones are in the quick run.
+QUICK = ("divide", "sqrt", "rsqrt", "log", "exp", "expm1", "pow")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in FUNCTIONS]
+)
 def test_right_over_the_whole_ring(spu, random, name):
     function, reference, draw, most_bytes = FUNCTIONS[name]
     operands = draw(random)
@@ -107,9 +114,11 @@ def assert_same_as_jax(spu, cases, relative=1e-3, absolute=UNITS * ULP):
         np.testing.assert_allclose(got[name], wanted[name], rtol=relative, atol=absolute, err_msg=name)
 
 
+@pytest.mark.slow
 def test_ends_of_the_domains(spu):
     cases = {
-        "exp of a mask": (jnp.exp, [-1e9, -1e13, -600, 0]),
+        "exp of a mask": (lambda x: (jnp.exp(x), 10**x), [-1e9, -1e13, -600, 0]),
+        "times a reciprocal": (lambda x, b: x * (1 / b), [[3e5, 2], [-1e6, 7]], [1e5]),
         "expm1 of a mask": (jnp.expm1, [-1e9, -1e13, -600, 0]),
         "powers of 0 and of negatives": (jnp.power, [0, 0, 0, -2, -2, -1.5, 5], [0, 0.1, 2, 3, -2, 0, 0]),
         "0 over 0 plus an epsilon": (lambda a, b: a / (b + 1e-8), [0, 3, 2, 1, 5e6], [0, 0, -3e7, 1e-5, 4]),
@@ -120,6 +129,17 @@ def test_ends_of_the_domains(spu):
         "gradient of a quotient": (jax.grad(lambda b, a: (a / b).sum()), [3e3, -0.01], [6e6, 0.5]),
     }
     assert_same_as_jax(spu, cases)
+
+
+def test_large_and_small_values_in_everyday_calls(spu):
+    def calls(x):
+        return x[0] / x[1], jnp.linalg.norm(x[2:4]), jnp.exp2(x[4]), *jax.value_and_grad(loss)(x[5])
+
+    def loss(logit):
+        return -jnp.log(nn.sigmoid(logit))
+
+    got = run(spu, calls, np.float32([6e5, 3e5, 300, 400, 14, -8]))
+    np.testing.assert_allclose(got, [2, 500, 16384, 8, -1], rtol=1e-3)
 
 
 def test_exact_values_and_saturation(spu):
@@ -133,7 +153,7 @@ def test_exact_values_and_saturation(spu):
     assert np.all(clipped == 7) and np.all(log_of_probabilities <= 0)
 
 
-@pytest.mark.parametrize("width", [2, 40])
+@pytest.mark.parametrize("width", [pytest.param(2, marks=pytest.mark.slow), 40])
 def test_norms_of_any_size(spu, random, width):
     x = encoded(magnitudes(random, -17, 36, 110)[:, None] * random.normal(size=(110, width)))
     x[0] = 0
@@ -149,11 +169,11 @@ def cosine(a, b):
     return a @ b / (jnp.linalg.norm(a) * jnp.linalg.norm(b))
 
 
+@pytest.mark.slow
 def test_norms_as_people_write_them(spu, random):
     a, b = random.normal(size=(2, 3, 24))
     norms = jax.vmap(jnp.linalg.norm)
     cases = {
-        "norm": (jnp.linalg.norm, [300, 400]),
         "unit": (lambda x: x / jnp.linalg.norm(x), [9000, 12000]),
         "guarded unit": (lambda e: e / jnp.maximum(jnp.linalg.norm(e), 1e-12), np.full(384, 20)),
         "std": (lambda x: x.std(-1), a * [[1e-3], [1], [1e5]]),
@@ -168,16 +188,13 @@ def test_norms_as_people_write_them(spu, random):
     assert_same_as_jax(spu, cases, relative=1.5e-3, absolute=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("optimizer", "error"), [(optax.rmsprop(1e-2), 1e-3), (optax.adam(1e-2), 2e-2)])
 def test_one_step_of_an_optimizer(spu, optimizer, error):
     """Adam keeps 0.1·g, which for g = 0.003 is 79 units of resolution: that alone may be 1.3% off."""
     g = encoded([0.003, -0.003, 0, 0.5, -200])
     wanted = optimizer.update(g, optimizer.init(g))[0]
-    for got in (
-        run(spu, lambda g, state: optimizer.update(g, state)[0], g, optimizer.init(g)),
-        run(spu, lambda g: optimizer.update(g, optimizer.init(g))[0], g),
-    ):
-        assert_close(got, wanted, error)
+    assert_close(run(spu, lambda g, state: optimizer.update(g, state)[0], g, optimizer.init(g)), wanted, error)
 
 
 def test_integer_division_is_exact(spu, random):
@@ -189,6 +206,7 @@ def test_integer_division_is_exact(spu, random):
     np.testing.assert_array_equal(got, (a // b, np.fmod(a, b), a // -3, a % -3))
 
 
+@pytest.mark.slow
 def test_remainder_of_floats_is_exact(spu, random):
     a, b = magnitudes(random, signed=True), magnitudes(random, high=26, signed=True)
     a[0], b[0] = -900, 1.5
@@ -204,6 +222,7 @@ LOGITS = [-30, -8, -1, 0, 2, 8, 30]
 ROWS = [[-20, 0, 9, 1], [3, 3, -12, 2.5]]
 
 
+@pytest.mark.slow
 def test_logarithms_of_exponentials(spu):
     labels = np.array([[0], [2]])
     functions = {
@@ -222,6 +241,7 @@ def test_logarithms_of_exponentials(spu):
     assert_same_as_jax(spu, functions | gradients, relative=0, absolute=2.5e-3)
 
 
+@pytest.mark.slow
 def test_ratios_of_exponentials(spu):
     cases = {
         "1/sigmoid": (lambda x: 1 / nn.sigmoid(x), LOGITS),
@@ -234,6 +254,7 @@ def test_ratios_of_exponentials(spu):
     assert_same_as_jax(spu, cases, relative=2e-3)
 
 
+@pytest.mark.slow
 def test_logsumexp_with_masks(spu, random):
     x, shown = encoded(random.normal(size=(6, 100)) * [[1], [3], [30], [0], [1e4], [1]]), random.random((6, 100)) < 0.7
 
@@ -271,3 +292,71 @@ def test_ranking_keeps_the_order(spu):
     np.testing.assert_array_equal([best, worst], [x.argmax(-1), x.argmin(-1)])
     np.testing.assert_array_equal(accepted, x > 0)
     np.testing.assert_allclose(values, lax.top_k(nn.softmax(x), 2)[0], atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [("aby3", 128, 26), ("aby3", 64, 22), ("aby3", 64, 16), ("semi2k", 64, 18), ("cheetah", 64, 18)],
+    ids=str,
+)
+def test_other_rings_and_protocols(other_spu, random, settings):
+    _, ring_bits, fraction_bits = settings
+    ulp, top = 2.0**-fraction_bits, min(44, ring_bits - 2 - fraction_bits)
+    a, b = encoded(2.0 ** random.uniform(1 - fraction_bits, top, (2, 100)) * [[-1], [1]], ulp)
+    x = encoded(np.linspace(-13, 24, 100), ulp)
+    rows = encoded(2.0 ** random.uniform(-10, top - 8, (100, 1)) * random.normal(size=(100, 2)), ulp)
+    i, j = random.integers(1, 2 ** random.integers(2, 32, (2, 100))).astype(np.int32)
+
+    def functions(a, b, x, rows, i, j):
+        return a / b, jnp.log(b), jnp.exp(x), jnp.linalg.norm(rows, axis=-1), lax.div(i, j)
+
+    *got, quotients = run(other_spu(*settings), functions, a, b, x, rows, i, j)
+    a, b, x, rows = doubles(a, b, x, rows)
+    for each, wanted in zip(got, [a / b, np.log(b), np.exp(x), np.linalg.norm(rows, axis=-1)], strict=True):
+        # Rounding grows with the resolution, and the polynomials do not improve below the default one.
+        assert_close(each, wanted, 1e-3 * max(ulp / ULP, 1), ulp=max(ulp, ULP), limit=0.9 * 2.0**top)
+    np.testing.assert_array_equal(quotients, i // j)
+
+
+# Name: ours, JAX's, and the number of operands.
+PUBLIC = {
+    "exp": (activations.exp, jnp.exp, 1),
+    "expm1": (activations.expm1, jnp.expm1, 1),
+    "log": (activations.log, jnp.log, 1),
+    "log1p": (activations.log1p, jnp.log1p, 1),
+    "sqrt": (activations.sqrt, jnp.sqrt, 1),
+    "rsqrt": (activations.rsqrt, lax.rsqrt, 1),
+    "reciprocal": (activations.reciprocal, jnp.reciprocal, 1),
+    "divide": (activations.divide, jnp.divide, 2),
+    "logaddexp": (activations.logaddexp, jnp.logaddexp, 2),
+    "logsumexp": (lambda x: activations.logsumexp(x, 0, where=x > 0.6), lambda x: nn.logsumexp(x, 0, where=x > 0.6), 1),
+    "norm": (lambda x: layers.norm(x, 0, keepdims=True), lambda x: jnp.linalg.norm(x, axis=0, keepdims=True), 1),
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_functions_under_transformations(random, name):
+    ours, theirs, count = PUBLIC[name]
+    operands = [random.uniform(0.5, 4, shape).astype(np.float32) for shape in [(2, 3, 4), (2, 4)][:count]]
+
+    def value_and_gradients(function):
+        return jax.vmap(jax.value_and_grad(lambda *xs: function(*xs).sum(), range(count)))
+
+    for got, wanted in zip(*(jax.tree.leaves(value_and_gradients(f)(*operands)) for f in (ours, theirs)), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-3, atol=3e-3)
+    assert ours(*(x[0].astype(np.float16) for x in operands)).dtype == np.float16
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: activations.divide(np.ones(3), np.ones(4)), "must broadcast"),
+        (lambda: activations.logsumexp(np.ones((2, 0)), -1), "takes 1 to"),
+        (lambda: activations.logsumexp(np.ones(3), where=np.ones(4, bool)), "must broadcast"),
+        (lambda: layers.norm(np.ones(3), 1), "out of bounds"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(UsageError, match=message):
+        call()

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from mpc_approx.circuit.fixed import Fixed, concatenate, intervals
 from mpc_approx.circuit.together import negative_together, together
+from mpc_approx.kernels.division import Quotient
 from mpc_approx.kernels.elementary import Elementary
 from mpc_approx.kernels.exponents import STEP, Exponent, Units, select
 from mpc_approx.kernels.matmul import weighted_rows
@@ -60,6 +61,12 @@ class Norm(Elementary):
             return wide_multiple(over_root(others[0], exponent), gain)
         # Only the whole part of the gain goes to the numerator, where any rounding would be magnified.
         return over_root(others[0] * math.floor(gain), exponent, gain / math.floor(gain))
+
+    def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:
+        if self.inverse or self.offset_weight:  # Only the compiler makes these, and it does so after differentiation.
+            return super().tangent(operands, tangents, result)
+        direction = Quotient(choice=self.choice)(operands[0], result)
+        return self.weight * (direction * tangents[0]).sum(-1, keepdims=True)
 
     def _sums(self, x: Fixed, offset: Fixed | None) -> list[Fixed]:
         """total/weight in each unit. With an offset, which must itself fit the format, the first two will do."""

@@ -27,10 +27,26 @@ def along_rows(function: Callable[..., Array], operands: Sequence[Array], axes: 
     moved = normalize_axes(axes, shape)
     if moved == [len(shape) - 1]:
         return function(*operands)
-    kept = [axis for axis in range(len(shape)) if axis not in moved]
-    outer, inner = [shape[axis] for axis in kept], [shape[axis] for axis in moved]
-    rows = [x.transpose(kept + moved).reshape(*outer, math.prod(inner)) for x in operands]
-    return function(*rows).reshape(outer + inner).transpose(np.argsort(kept + moved).tolist())
+    order = [axis for axis in range(len(shape)) if axis not in moved] + moved
+    y = function(*(_as_rows(x, moved) for x in operands))
+    return y.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
+
+
+def reduce_rows(function: Callable[..., Array], operands: Sequence[Array], axes: Axes, *, keepdims: bool) -> Array:
+    """Merges `axes` into a last axis, and applies a function that leaves one number for each row."""
+    shape = operands[0].shape
+    reduced = normalize_axes(axes, shape)
+    y = function(*(_as_rows(x, reduced) for x in operands))
+    if keepdims:
+        return y.reshape([1 if axis in reduced else size for axis, size in enumerate(shape)])
+    return y.reshape(y.shape[:-1])
+
+
+def _as_rows(x: Array, axes: list[int]) -> Array:
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    return x.transpose(kept + axes).reshape(
+        *(x.shape[axis] for axis in kept), math.prod(x.shape[axis] for axis in axes)
+    )
 
 
 def compact(array: np.ndarray) -> np.ndarray:

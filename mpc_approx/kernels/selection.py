@@ -26,6 +26,8 @@ from mpc_approx.kernels.tournament import first_maximum, maxima
 _GROUP = 16
 # A network is not even priced for rows that are longer than this many times k: there, groups are far cheaper.
 _MAX_NETWORK_RATIO = 32
+# A network has dozens of layers, which take long to compile and are slow between hosts. So it must win by this factor.
+_NETWORK_HANDICAP = 2
 _COMPARISON, _PRODUCT = price("compare") + price("convert_bit"), price("multiply")
 
 
@@ -94,9 +96,12 @@ def _cheapest(rows: int, n: int, k: int) -> _Method:
     methods = [_Method(_top_by_rank, _cost_by_rank(rows, n, k))]
     if n > 2 * k:
         methods.append(_Method(_top_by_groups, _cost_by_groups(rows, n, k)))
+    best = min(methods, key=lambda method: method.cost.weight)
     if 1 < n <= _MAX_NETWORK_RATIO * k:
-        methods.append(_Method(_top_by_network, _cost_by_network(rows, n, k)))
-    return min(methods, key=lambda method: method.cost.weight)
+        network = _Method(_top_by_network, _cost_by_network(rows, n, k))
+        if _NETWORK_HANDICAP * network.cost.weight < best.cost.weight:
+            return network
+    return best
 
 
 def _top_by_rank(x: Fixed, k: int) -> _Top:

@@ -166,6 +166,10 @@ def _times_reciprocal(
         return builder.times(over_root(builder, x, v), after)
     if reciprocal.op == "div" and unshaped(v).op == "sqrt":
         return builder.times(over_root(builder, x, builder.reshape(unshaped(v).inputs[0], v.shape)), after)
+    if reciprocal.op == "div" and x.size > v.size and not guard_of(v):
+        # The program takes one reciprocal for many products to save traffic, so it keeps that, with more digits.
+        magnified = quotient(builder, builder.literal(FineProduct.MAGNIFICATION, v.dtype), v)
+        return builder.times(broadcasting(builder, FineProduct(), x, magnified), after)
     return builder.times(quotient(builder, x, v, -reciprocal.params.get("y", -1)), after)
 
 
