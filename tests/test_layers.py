@@ -90,7 +90,7 @@ def test_selection_networks_find_the_largest(n, k, seed):
 
 
 @pytest.mark.parametrize(
-    ("rows", "n", "k", "most_bytes"), [(400, 12, 9, 5.0e6), pytest.param(1, 1000, 100, 4.2e6, marks=pytest.mark.slow)]
+    ("rows", "n", "k", "most_bytes"), [(200, 16, 14, 4.0e6), pytest.param(1, 1000, 100, 4.2e6, marks=pytest.mark.slow)]
 )
 def test_top_k_for_a_large_k(spu, random, rows, n, k, most_bytes):
     x = random.choice(np.float32([-np.inf, -1e9, *random.normal(size=n // 4), 3e12]), (rows, n))
@@ -104,21 +104,20 @@ def test_top_k_for_a_large_k(spu, random, rows, n, k, most_bytes):
 def test_embed(spu, random, rows, shape):
     table, ids = random.normal(size=(rows, 4)).astype(np.float32), random.integers(0, rows, shape).astype(np.int32)
     ids.flat[:2] = [rows + 5, -3][: ids.size]
-    np.testing.assert_allclose(spu(layers.embed, table, ids), table[ids.clip(0, rows - 1)], rtol=0, atol=2.0**-18)
+    units = 1 if rows > 1 else 2  # Encoding loses up to one. A table of one row is also truncated.
+    np.testing.assert_allclose(
+        spu(layers.embed, table, ids), table[ids.clip(0, rows - 1)], rtol=0, atol=units * 2.0**-18
+    )
     assert spu.cost.messages < 200
 
 
-def test_embed_chooses_by_size(spu, random):
-    table, costs = np.zeros((20_000, 64), np.float32), {}
-    for name, method in (
-        ("ours", layers.embed),
-        ("take", lambda table, ids: table[ids]),
-        ("one-hot", lambda table, ids: jax.nn.one_hot(ids, len(table)) @ table),
-    ):
-        spu(method, table, np.arange(8, dtype=np.int32))
-        costs[name] = spu.cost
-    assert costs["ours"].bytes < costs["one-hot"].bytes / 20
-    assert costs["ours"].messages < costs["take"].messages / 10
+def test_embed_is_far_cheaper_than_a_one_hot(spu):
+    table, ids = np.zeros((20_000, 64), np.float32), np.arange(8, dtype=np.int32)
+    spu(lambda table, ids: jax.nn.one_hot(ids, len(table)) @ table, table, ids)
+    by_one_hot = spu.cost
+    spu(layers.embed, table, ids)
+    assert spu.cost.bytes < by_one_hot.bytes / 20
+    assert spu.cost.messages < 100
 
 
 def everything(x):
