@@ -18,6 +18,8 @@ from jax import lax
 
 ULP, LARGEST, LARGEST_PRODUCT = 2.0**-18, 2.0**43, 2.0**26
 DRAWS = 16
+# How far the reference's own rounding may move a result.
+_FLOAT32 = 2.0**-22
 _WHOLE = "whole function"
 _PRODUCTS = {"mul", "dot_general", "conv_general_dilated", "integer_pow"}
 # For functions that stand alone: the absolute and the relative error that the default preset states.
@@ -106,7 +108,7 @@ class _Run:
         self.random, self.stated, self.too_large = random, stated, False
 
     def __call__(self, closed, arrays):
-        return [y for y, _ in self._jaxpr(closed, [(self._rounded(x), True) for x in arrays], False)]
+        return [y for y, _ in self._jaxpr(closed, [(self._rounded(x, 0), True) for x in arrays], False)]
 
     def _jaxpr(self, closed, operands, inside):
         jaxpr, constants = (closed.jaxpr, closed.consts) if hasattr(closed, "consts") else (closed, ())
@@ -143,7 +145,7 @@ class _Run:
         if self.stated and not inside and op in _STATED and (op != "div" or operands[1][1]):
             y = y + self._noise(_STATED[op][0] + _STATED[op][1] * np.abs(np.nan_to_num(y)))
         if op in _ROUNDED:
-            y = self._rounded(y, inexact=op in _STATED)
+            y = self._rounded(y, _FLOAT32, inexact=op in _STATED)
         return [(each, True) for each in (y, *results[1:])]
 
     def _noise(self, bound):
@@ -151,13 +153,13 @@ class _Run:
             return np.zeros_like(bound)
         return (bound * self.random.uniform(-1, 1, np.shape(bound))).astype(np.float32)
 
-    def _rounded(self, x, inexact=False):
-        """Whole numbers are held exactly. The reference's own float32 rounding counts too."""
+    def _rounded(self, x, relative, inexact=False):
+        """Whole numbers are held exactly."""
         if x.dtype != np.float32:
             return x
         x = np.asarray(x)
         with np.errstate(all="ignore"):
-            moved = x + self._noise(2 * ULP + np.abs(x) * 2.0**-22)
+            moved = x + self._noise(2 * ULP + np.abs(x) * relative)
             is_exact = (x == np.round(x)) & (np.abs(x) < 2**20) & (not inexact)
         return np.where(np.isfinite(moved) & ~is_exact, moved, x)
 

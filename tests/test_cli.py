@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import mpc_approx
 from mpc_approx import Piecewise, UsageError
 from mpc_approx.cli import common
 from mpc_approx.support import files, versions
@@ -51,7 +52,7 @@ def test_fit(cli, tmp_path):
         "--json",
         *outputs,
     )
-    points = {point["design"]: point for point in json.loads(out)["frontier"]}
+    points = {point["name"]: point for point in json.loads(out)["frontier"]}
     assert status == 0
     assert [points[name]["bytes"] for name in ("this fit", "SHAFT", "PUMA", "stock SPU")] == [460, 528, 920, 1108]
     assert Piecewise.load(tmp_path / "f.json").max_error == points["this fit"]["max_error"] <= 4e-3
@@ -91,6 +92,13 @@ def test_files_that_cannot_be_read_name_the_cause(tmp_path, monkeypatch, content
     (tmp_path / "samples.txt").write_bytes(content)
     with pytest.raises(UsageError, match=message):
         files.read_numbers(tmp_path / "samples.txt")
+
+
+def test_show_takes_a_fit_and_refuses_what_is_no_result(capsys):
+    mpc_approx.show(Piecewise.load(ROOT / "tests/fixtures/fit-v1.json"))
+    assert "degree" in capsys.readouterr().out
+    with pytest.raises(UsageError, match="Cannot show a dict"):
+        mpc_approx.show({})
 
 
 def test_pickled_samples_are_refused(tmp_path):

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from mpc_approx.errors import UsageError
+
 if TYPE_CHECKING:
     from mpc_approx.analysis.calibration import Calibration
-    from mpc_approx.analysis.frontier import Point
     from mpc_approx.analysis.profiling import Profile, Usage
     from mpc_approx.analysis.quality import Check
     from mpc_approx.analysis.quality.faults import Fault
@@ -34,7 +35,14 @@ def size(count: float) -> str:
 
 
 def of_result(result: Any) -> list[Table]:
-    return of_check(result) if hasattr(result, "faults") else of_profile(result)
+    """It goes by the fields, so that printing a fit does not import `check` and `profile`."""
+    if hasattr(result, "faults"):
+        return of_check(result)
+    if hasattr(result, "patched"):
+        return of_profile(result)
+    raise UsageError(
+        f"Cannot show a {type(result).__name__}. Pass a fit, or what check, profile or compare_fit returned."
+    )
 
 
 def of_check(check: Check) -> list[Table]:
@@ -150,19 +158,6 @@ def of_profile(profile: Profile) -> list[Table]:
         *_operations(profile.patched.replaced, profile.patched.remaining),
         Table(title, ["Recipe", ">Bytes", ">Messages", ">Seconds", ">LAN s", ">WAN s", ">Peak memory"], totals, note),
     ]
-
-
-def of_frontier(points: list[Point]) -> Table:
-    rows = [
-        [point.design, f"{point.max_error:.1e}", f"{point.bytes:,.0f}", f"{point.messages:.0f}"] for point in points
-    ]
-    note = "Our errors are bounds on SPU. The peers' are from emulated fixed point, near the origin only."
-    return Table(
-        "Cost against error",
-        ["Design", ">Max error", ">Bytes per element", ">Messages"],
-        rows,
-        note if len({point.design for point in points}) > 2 else "",
-    )
 
 
 def of_calibration(calibration: Calibration) -> Table:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 import rich.table
 from rich import box
@@ -43,6 +42,8 @@ def print_tables(*shown: tables.Table) -> None:
         out.print(plain(table.note) + "\n" if table.note else "")
 
 
-def show(result: Any) -> None:
-    """Prints what `check` or `profile` returned."""
-    print_tables(*tables.of_result(result))
+def show(result: object) -> None:
+    """Prints a fit, or what `check`, `profile` or `compare_fit` returned."""
+    from mpc_approx.reports import fit_tables  # Printing an error must not load JAX.
+
+    print_tables(*(fit_tables.of_result(result) or tables.of_result(result)))

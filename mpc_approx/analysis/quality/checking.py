@@ -210,7 +210,7 @@ class Examination(contextlib.ExitStack):
         stages = self._stages
         if all(metrics[name].passes for name in (EMULATION, SPU) if name in metrics):
             return []
-        if any(np.isnan(y).any() or np.isposinf(y).any() for y in exact):
+        if any(np.isnan(y).any() or (y == np.inf).any() for y in exact):
             what = "The reference itself gives NaN or infinity, which SPU cannot hold."
             return [Fault("nan", "", "", None, what, "Keep divisors and the inputs of roots and logarithms above 0.")]
         if PLAIN_JAX in metrics and not metrics[PLAIN_JAX].passes:
@@ -219,11 +219,13 @@ class Examination(contextlib.ExitStack):
             return [Fault("differs-from-reference", "", "", None, what, remedy)]
         if not metrics[EMULATION].passes:
             fault = blame(stages.emulator, stages.operands(self.subject.inputs), measure)
-            return [with_tried_remedy(fault, stages, measure)]
-        what = "SPU's output is wrong although its emulation is right."
+            if not (fault.cause == "rewritten-differs" and stages.emulator.unmodelled):
+                return [with_tried_remedy(fault, stages, measure)]
         if stages.emulator.unmodelled:
-            remedy = "Replace the operation by a fit on the range that you need: see mpc_approx.fit."
+            what = "The output is wrong, and the emulator does not know what SPU makes of this operation."
+            remedy = "Compute it in the clear, or replace it by a fit on the range that you need: see mpc_approx.fit."
         else:
+            what = "SPU's output is wrong although its emulation is right."
             remedy = "SPU rounds at random, so run it again if the error is near the threshold, and else report it."
         return [self._at_unmodelled(Fault("unmodelled", "", "", None, what, remedy))]
 

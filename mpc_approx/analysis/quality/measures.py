@@ -86,7 +86,7 @@ class Criteria:
             require_choice("kind of output", self.kind, KINDS)
 
     def measure(self, exact: Sequence[np.ndarray], got: Sequence[np.ndarray], names: Sequence[str] = ()) -> Metrics:
-        exact, got, targets = list(exact), list(got), self.targets
+        exact, got, targets = list(map(_as_reals, exact)), list(map(_as_reals, got)), self.targets
         names = names or [f"output {i}" for i in range(len(exact))]
         if self.logits and not (exact and _is_float(exact[0]) and exact[0].size):
             raise UsageError("The first output holds no floats, so it cannot be judged as logits. Leave `logits` out.")
@@ -142,6 +142,10 @@ def errors(exact: np.ndarray, got: np.ndarray) -> np.ndarray:
         got = np.asarray(got, dtype)
         agree = (exact == got) | (_is_mask(exact) & (got <= _MASKED))
         return np.where(agree, 0, np.nan_to_num(np.abs(exact - got), nan=np.inf, posinf=np.inf))
+
+
+def _as_reals(x: np.ndarray) -> np.ndarray:
+    return np.stack([x.real, x.imag]) if np.iscomplexobj(x) else x
 
 
 def _is_float(x: np.ndarray) -> bool:
