@@ -16,7 +16,8 @@ import psutil
 import pytest
 
 from mpc_approx import RunError, Session, UsageError, party
-from mpc_approx.runtime import certificates, peers, streams
+from mpc_approx.circuit.cost import LOCAL, NETWORKS, Network
+from mpc_approx.runtime import certificates, peers, probe, streams
 from mpc_approx.runtime.cluster import ROLES, Cluster, Party
 
 X = np.arange(4, dtype=np.float32)
@@ -165,9 +166,48 @@ def test_an_array_that_is_shared_in_parts_comes_back(parties, random):
 
 
 def test_a_refused_array_leaves_the_cluster_in_step(parties):
-    with pytest.raises(UsageError, match="NaN"):
-        parties.sessions[1].share([X, np.float32("nan")])
+    errors = parties.errors(lambda session, role: session.share([X, np.float32("nan" if role == "client" else 0)]))
+    assert all(isinstance(error, UsageError) for error in errors)
+    assert ["NaN" in str(error) for error in errors] == [False, True, False]
     assert_squares(parties)
+
+
+def test_the_parties_agree_on_their_network(parties):
+    owner, client, helper = parties(lambda session, _: session.measure_network())
+    assert owner == client == helper
+    assert owner == LOCAL or owner.round_trip_seconds in probe.ROUND_TRIPS
+    assert_squares(parties)
+
+
+@pytest.mark.parametrize(
+    ("worst", "on_loopback", "expected"),
+    [
+        (Network(2e9, 1e-4), True, LOCAL),
+        (Network(3e9, 2e-4), False, NETWORKS["lan"]),
+        (Network(250e6, 0.025), False, NETWORKS["wan"]),
+        (Network(900e6, 0.150), True, NETWORKS["wan"]),
+        (Network(10e6, 0.003), False, Network(40e6, 0.004)),
+    ],
+)
+def test_the_worst_link_decides_the_class(worst, on_loopback, expected):
+    assert probe.classify([Network(1e10, 1e-5), worst], on_loopback=on_loopback) == expected
+
+
+def test_a_restarted_party_is_noticed_at_once_and_joins_only_a_new_cluster(tmp_path):
+    cluster = dataclasses.replace(new_cluster(tmp_path, tls=False), silence_seconds=3600)
+    with contextlib.closing(Parties(cluster)) as parties:
+        parties(lambda session, _: session.wait())
+        parties.sessions[2].abort()
+        parties.sessions[2] = Session(cluster=cluster, role="helper")
+
+        def start_anew_when_told(session, role):
+            if role != "helper":
+                with pytest.raises(RunError, match="has started anew"):
+                    square(session, role)
+                parties.sessions[ROLES.index(role)] = Session(cluster=cluster, role=role)
+
+        parties(start_anew_when_told)
+        assert_squares(parties)
 
 
 def test_programs_and_public_values_are_compared(parties):
@@ -186,13 +226,14 @@ def test_programs_and_public_values_are_compared(parties):
 def test_a_party_that_is_far_behind_is_not_lost_and_one_that_leaves_is_named(tmp_path):
     cluster = dataclasses.replace(new_cluster(tmp_path, tls=False), silence_seconds=3)
     with contextlib.closing(Parties(cluster)) as parties:
-        owner, client, helper = parties.sessions
-        parties(lambda session, _: session.wait())
-        shared = [session.share([X] * 30, "owner") for session in (owner, client)]
-        threading.Event().wait(5)
-        shared.append(helper.share([X] * 30, "owner"))
-        revealed = parties(lambda session, role: session.reveal(shared[ROLES.index(role)], "helper"))
-        np.testing.assert_array_equal(revealed[2], [X] * 30)
+
+        def reveal_to_a_late_helper(session, role):
+            shared = session.share([X] * 30, "owner")
+            session.wait()
+            threading.Event().wait(5 if role == "helper" else 0)
+            return session.reveal(shared, "helper")
+
+        np.testing.assert_array_equal(parties(reveal_to_a_late_helper)[2], [X] * 30)
 
         errors = parties.errors(lambda session, role: session.close() if role == "client" else session.exchange(1))
         assert errors[1] is None

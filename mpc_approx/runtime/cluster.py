@@ -6,6 +6,7 @@ import dataclasses
 import ipaddress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import tomli
 
@@ -45,7 +46,8 @@ class Party:
 class Cluster:
     """Paths in the file are relative to its folder."""
 
-    # A hub name or a folder, for the model's configuration and tokenizer. Only the owner needs weights.
+    # A hub name or a folder, for the model's configuration and tokenizer. Only the owner needs weights. A cluster
+    # that runs a function of its own names none.
     model: str
     owner: Party
     client: Party
@@ -58,6 +60,10 @@ class Cluster:
     silence_seconds: float = 30
     # The model's branch, tag or commit on the hub.
     revision: str = ""
+    # What to compile for. Without it, the parties measure their links.
+    network: str = ""
+    # Whether to use wide circuits. With "if needed", the owner tells the others whether its weights need them.
+    wide: bool | Literal["if needed"] = False
 
     __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
 
@@ -91,7 +97,7 @@ class Cluster:
             data = tomli.loads(files.read_text(path))
         except (tomli.TOMLDecodeError, RecursionError) as error:
             raise UsageError(f"{path} is not valid TOML: {error}. Correct that line.") from None
-        cluster, folder = files.validate(Cluster, data, str(path)), Path(path).resolve().parent
+        cluster, folder = files.validate(Cluster, {"model": "", **data}, str(path)), Path(path).resolve().parent
 
         def beside(name: str) -> str:
             return str(folder / name) if name and (folder / name).exists() else name

@@ -17,8 +17,9 @@ from pathlib import Path
 
 from spu import libspu
 
+from mpc_approx.circuit.cost import Network
 from mpc_approx.errors import RunError
-from mpc_approx.runtime import heartbeat
+from mpc_approx.runtime import heartbeat, probe
 from mpc_approx.runtime.cluster import ROLES, Cluster
 from mpc_approx.runtime.peers import Peers, accept_forever
 from mpc_approx.runtime.streams import Stream, splice
@@ -48,13 +49,13 @@ class ClusterLink:
     """
 
     def __init__(self, cluster: Cluster, role: str, key: str, folder: Path, fail: Callable[[str], None]) -> None:
-        peers = Peers(cluster, role, key)
+        self._peers = peers = Peers(cluster, role, key)
         os.chdir(folder)  # A socket's path may have only about 100 bytes, which the folder's own could exceed.
         self._heartbeat = heartbeat.Heartbeat(peers, fail)
-        peers.serve({_SERVICE: _tunnel_in, heartbeat.SERVICE: self._heartbeat.listen})
+        peers.serve({_SERVICE: self._tunnel_in, heartbeat.SERVICE: self._heartbeat.listen, probe.SERVICE: probe.answer})
         for peer in peers.others:
             listener = socket.create_server(f"{peer}.socket", family=socket.AF_UNIX)
-            accept_forever(listener, functools.partial(_tunnel_out, peers, peer))
+            accept_forever(listener, functools.partial(self._tunnel_out, peer))
         self._heartbeat.start()
         self.context = libspu.link.create_brpc(_description(role), ROLES.index(role))
         self._sent, self._received = [0] * len(ROLES), [0] * len(ROLES)
@@ -93,6 +94,25 @@ class ClusterLink:
         self.context.all_gather(_LEAVING)
         self._heartbeat.finish()
 
+    def measure(self) -> Network:
+        return probe.measure(self._peers)
+
+    def _tunnel_out(self, peer: str, from_spu: socket.socket) -> None:
+        with self._peers.call(peer, _SERVICE) as stream:
+            stream.send(self._heartbeat.formed_roster())
+            stream.receive_exactly(1)
+            splice(Stream(from_spu), stream)
+
+    def _tunnel_in(self, peer: str, stream: Stream) -> None:
+        # A peer that has yet to hear of our restart still sends messages about shares that we never had.
+        if stream.receive_exactly(heartbeat.ROSTER_BYTES) != self._heartbeat.formed_roster():
+            return
+        with socket.socket(socket.AF_UNIX) as to_spu:
+            while to_spu.connect_ex(_OWN_SOCKET):  # Our server is about to start.
+                time.sleep(0.02)
+            stream.send(b"+")
+            splice(stream, Stream(to_spu))
+
 
 def _description(role: str) -> libspu.link.Desc:
     description = libspu.link.Desc()
@@ -108,15 +128,3 @@ def _description(role: str) -> libspu.link.Desc:
     # sent again after a broken connection does no harm, as each has a name of its own and is read once.
     description.disable_msg_seq_id = True
     return description
-
-
-def _tunnel_out(peers: Peers, peer: str, from_spu: socket.socket) -> None:
-    with peers.call(peer, _SERVICE) as stream:
-        splice(Stream(from_spu), stream)
-
-
-def _tunnel_in(peer: str, stream: Stream) -> None:
-    with socket.socket(socket.AF_UNIX) as to_spu:
-        while to_spu.connect_ex(_OWN_SOCKET):  # Our server starts once the third party is there too.
-            time.sleep(0.02)
-        splice(stream, Stream(to_spu))

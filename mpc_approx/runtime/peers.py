@@ -68,9 +68,8 @@ class Peers:
         expected = {_greeting(peer, self.role, name): (peer, name) for peer in self.others for name in services}
         with self._while_unproven(Stream(connection)):
             connection.settimeout(_HANDSHAKE_SECONDS)
-            stream, greeting = self._open(connection, as_server=True), b""
-            while len(greeting) < _GREETING_BYTES:
-                greeting += stream.receive()
+            stream = self._open(connection, as_server=True)
+            greeting = stream.receive_exactly(_GREETING_BYTES)
             if greeting not in expected:
                 return
             peer, service = expected[greeting]

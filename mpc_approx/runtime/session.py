@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -24,11 +25,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpc_approx.circuit.cost import Cost
+from mpc_approx.circuit.cost import LOCAL, Cost, Network
 from mpc_approx.circuit.format import Format
 from mpc_approx.circuit.settings import SpuSettings
 from mpc_approx.errors import RunError, UsageError, require_choice
-from mpc_approx.runtime import encoding, memory, scratch
+from mpc_approx.runtime import encoding, memory, probe, scratch
 from mpc_approx.runtime.cluster import ROLES, Cluster
 from mpc_approx.runtime.compilation import SpuProgram
 from mpc_approx.support.arrays import dtype_on_spu
@@ -96,7 +97,7 @@ class Session:
                 raise UsageError(f"A cluster has three parties, which {self.settings.protocol} cannot use. Use aby3.")
         self.roles = (role,) if cluster else ROLES
         self.cost, self.seconds = Cost(), 0.0
-        self.is_in_cluster = cluster is not None
+        self.is_in_cluster, self._cluster = cluster is not None, cluster
         self._key = object()  # Marks our handles, without their keeping the session alive.
         self._lock = threading.RLock()
         self._array_numbers, self._program_numbers = itertools.count(), itertools.count()
@@ -127,6 +128,11 @@ class Session:
                 self._call("finish")
             self.abort()
 
+    @property
+    def is_alive(self) -> bool:
+        """False once the session is closed, or has lost a party."""
+        return self.abort.alive and self.process.poll() is None
+
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Makes a function that shares its arguments, runs on SPU and reveals the result."""
 
@@ -146,11 +152,12 @@ class Session:
         self._post("reserve", elements * len(self.roles) * memory.bytes_per_element(self.settings))
 
     def share_each(self, arrays: Iterable[Any], source: str, public: bool = False) -> list[Shared]:
-        """As `share`, for arrays that are made one at a time. If one is refused, none is shared."""
+        """As `share`, for arrays that are made one at a time. If one is refused, no party shares any."""
         require_choice("source", source, ROLES)
         with self._lock:
             try:
-                with self.all_or_none():
+                # Every party checks a public array itself, so it needs no word from the others.
+                with contextlib.nullcontext() if public else self.all_or_none():
                     shapes, tags = self._stage(arrays, source, public)
             except BaseException:
                 with contextlib.suppress(RunError):
@@ -223,6 +230,15 @@ class Session:
             with contextlib.suppress(RunError):
                 self.close()  # In good order, so that every party gets to say why.
             raise RunError(f"The parties disagree on {'; and on '.join(differences)}. Make these the same everywhere.")
+
+    def measure_network(self) -> Network:
+        """The class of network between the parties. In a cluster all must ask, and all get the same answer."""
+        if self._cluster is None:
+            return LOCAL
+        said = self.exchange(dataclasses.astuple(self._call("measure_link")))
+        on_loopback = all(party.is_loopback for party in self._cluster.parties)
+        own = probe.classify([Network(*link) for link in said.values()], on_loopback=on_loopback)
+        return Network(*self.exchange(dataclasses.astuple(own))["owner"])  # Their files may name other addresses.
 
     @contextlib.contextmanager
     def all_or_none(self) -> Iterator[None]:

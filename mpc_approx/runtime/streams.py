@@ -16,6 +16,7 @@ class Stream:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        self._surplus = bytearray()
 
     def send(self, data: bytes) -> None:
         self.socket.sendall(data)
@@ -25,6 +26,14 @@ class Stream:
         data = self.socket.recv(_READ_BYTES)
         if not data:
             raise ConnectionError("it closed the connection")
+        return data
+
+    def receive_exactly(self, size: int) -> bytes:
+        """Waits for this many bytes. More may have come, which only the next call of this method sees."""
+        while len(self._surplus) < size:
+            self._surplus += self.receive()
+        data = bytes(self._surplus[:size])
+        del self._surplus[:size]
         return data
 
     def shut_down(self) -> None:

@@ -22,7 +22,7 @@ import numpy as np
 import spu
 from spu import libspu
 
-from mpc_approx.circuit.cost import Cost
+from mpc_approx.circuit.cost import Cost, Network
 from mpc_approx.circuit.settings import SpuSettings
 from mpc_approx.errors import RunError, UsageError, spu_reason
 from mpc_approx.runtime import links, scratch
@@ -161,6 +161,9 @@ class Worker:
 
     def exchange(self, text: str) -> list[str]:
         return self._link.exchange(text)
+
+    def measure_link(self) -> Network:
+        return self._link.measure()
 
     def finish(self) -> None:
         self._link.finish()
