@@ -102,7 +102,8 @@ class Word:
         filled = self
         # The same steps in any ring, since the ring is not known when SPU's program is written.
         for count in _halvings(_WIDEST_RING):
-            filled = filled | (filled >> count)
+            # A shift by the whole ring leaves no bits, which Cheetah refuses in a gate. The lowest bit does no harm.
+            filled = filled | ((filled >> count) ^ (filled & 1))
         return filled
 
     def map(self, rearrange: Callable[..., Array], *others: Word) -> Word:

@@ -86,6 +86,8 @@ class Embed(Replacement):
     def circuit(self, table: Fixed, ids: Fixed) -> Fixed:
         """One short one-hot reads the same row of each block of the table, and a second one picks the block."""
         (rows, width), count = table.shape, math.prod(ids.shape)
+        if rows == 1:
+            return table.reshape(width).broadcast_to((*ids.shape, width))
         options = range(1, min(math.isqrt(rows), _MAX_BLOCKS) + 1)
         length = math.ceil(rows / min(options, key=lambda blocks: self._cost(rows, width, count, blocks).weight))
         blocks = [table.slice(start, min(start + length, rows), axis=0) for start in range(0, rows, length)]
