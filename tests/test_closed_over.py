@@ -332,6 +332,16 @@ def holds(pickled, value):
     return any(form in pickled for form in (np.asarray(value).tobytes(), np.asarray(value, ">f8").tobytes()))
 
 
+def test_a_pickled_run_holds_no_weight_however_small():
+    weights = {"w": np.float32([0.37, 0.71]), "b": 0.8125}
+
+    def function(given, x, unused=GLOBAL, factor=2.5):
+        return x[:, :2] * given["w"] + given["b"] + len(weights) if factor > 1 else x
+
+    pickled = pickle.dumps(prepare(function, weights, X).run)
+    assert not any(holds(pickled, x) for x in weights.values())
+
+
 def test_a_pickled_run_holds_no_weight_and_takes_other_lengths():
     model, weights = models_for_tests.build("GPT2LMHeadModel", num_hidden_layers=1)
     model.all_weights = [weights, {"table": matrix(), "small": np.float32([0.37, 0.71]), "number": 0.8125}]

@@ -116,7 +116,7 @@ def test_nnx(spu):
         (lambda x: (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-6), {"layer_norm": 1}),
         (lambda x: jax.nn.standardize(x, 1), {"layer_norm": 1}),
         (lambda x: x[0] * x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6), {"rms_norm": 1}),
-        (lambda x: x[0, :, :6] / jnp.sqrt(jnp.mean(x[0, :, :6] ** 2, -1) + 1e-6), {"rsqrt": 1}),
+        (lambda x: x[0, :, :6] / jnp.sqrt(jnp.mean(x[0, :, :6] ** 2, -1) + 1e-6), {"norm": 1, "divide": 1}),
         (lambda x: (e := jnp.exp(x - x.max(1, keepdims=True))) / e.sum(1, keepdims=True), {"softmax": 1}),
         (lambda x: x.argmin(1), {"argmax": 1}),
     ],
@@ -132,6 +132,6 @@ def test_an_epsilon_is_not_absorbed():
 
 
 def test_what_is_left_is_reported():
-    patched = mpc_approx.approximate()(lambda x: jnp.log(jax.nn.sigmoid(x)) / jnp.sort(x))
+    patched = mpc_approx.approximate()(lambda x: jnp.sin(jax.nn.sigmoid(x)) / jnp.sort(x))
     patched(X)
-    assert patched.remaining == {"log": 1, "sort": 1, "div": 1}
+    assert patched.remaining == {"sin": 1, "sort": 1}

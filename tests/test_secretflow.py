@@ -21,7 +21,8 @@ def isolated(script, *arguments):
         "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
     )
     sandbox = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    environment = os.environ | {"PYTHONPATH": f"{HERE}:{HERE.parent / 'examples'}", "RAY_USAGE_STATS_ENABLED": "0"}
+    folders = f"{HERE}:{HERE.parent}:{HERE.parent / 'examples'}"
+    environment = os.environ | {"PYTHONPATH": folders, "RAY_USAGE_STATS_ENABLED": "0"}
     done = subprocess.run(
         [*sandbox, sys.executable, "-c", start, script, *arguments],
         env=environment,

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from mpc_approx.compiler import whole_program
 from mpc_approx.compiler.program import OptimizedProgram, optimize_model, trace_model
-from mpc_approx.compiler.tracing import pickling
+from mpc_approx.compiler.tracing import pickling, secrecy
 from mpc_approx.compiler.tracing.closures import Sealed
 from mpc_approx.compiler.tracing.derivatives import jvp_for_rule
 from mpc_approx.errors import UsageError
@@ -121,7 +121,6 @@ class Prepared:
 
     def __init__(self, run: PreparedFunction, weights: Any, inputs: tuple[Any, ...]) -> None:
         self.run, self.program, self._original = run, run.program(*inputs), weights
-        self.plan = self.program
         self.derive = functools.partial(run.derive, shapes_of(inputs))
         self.result = self.program.result
         self.counts, self.remaining = self.program.ledger.counts, self.program.ledger.remaining
@@ -158,6 +157,7 @@ def prepare(
       policy: a `Policy` or a preset's name.
       public: the positions among `inputs` of those that all parties may know.
     """
+    secrecy.secret(weights)  # However few their values, if a function closes over them too.
     prepared = Prepared(PreparedFunction(function, weights, as_policy(policy), public), weights, inputs)
     whole_program.warn_if_idle(prepared.program.ledger, prepared.program.model.trace.jaxpr)
     return prepared

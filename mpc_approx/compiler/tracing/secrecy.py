@@ -17,6 +17,8 @@ from mpc_approx.circuit.primitive import Kernel
 from mpc_approx.compiler.tracing.closures import Closure, Reference
 from mpc_approx.errors import UsageError
 from mpc_approx.kernels.rows import compact
+from mpc_approx.policy.ledger import Ledger
+from mpc_approx.policy.rules import Policy
 from mpc_approx.support.arrays import is_random_key
 
 T = TypeVar("T")
@@ -58,7 +60,7 @@ def public(array: T) -> T:
 
 
 def secret(tree: T) -> T:
-    """Marks arrays as weights, so that they do not pass for computed tables if they were read during a trace."""
+    """Marks arrays as weights, so that they pass neither for settings nor, if read during a trace, for tables."""
     _secret.update((id(leaf), leaf) for leaf in jax.tree.leaves(tree) if isinstance(leaf, np.ndarray | jax.Array))
     return tree
 
@@ -174,21 +176,25 @@ class ClosedOverArrays:
         # What is stored together with a secret array, such as a small bias in a tree of weights, is secret too.
         slots = [reference for array in plainly.values() for reference in closure.references_to(array)]
         together = closure.data_in(closure.holders(slots, through=lambda reference: reference.is_data))
-        containers = dict.fromkeys(reference.holder for reference in slots if reference.slot.kind == "item")
-        numbers = [
-            reference
-            for container in containers
-            for reference in closure.references[container]
-            if reference.slot.kind == "item" and issubclass(type(reference.value), float | np.floating)
-        ]
 
         self._taken: set[str] = set()
         self.secret = [self._named(closure.references_to(array)) for array in plainly.values()]
         self.secret += [self._named(closure.references_to(array)) for array in small if id(array) in together]
-        self.secret += [self._named([reference]) for reference in numbers]
+        self.secret += [self._named([reference]) for reference in self._numbers_beside(slots)]
         lists = (each for each in closure.objects.values() if _is_list_of_weights(each))
         self.secret += [self._named(closure.references_to(each)) for each in lists]
         self.small = [self._named(closure.references_to(array)) for array in small if id(array) not in together]
+
+    def _numbers_beside(self, slots: Sequence[Reference]) -> Iterator[Reference]:
+        """The floats in the same dicts, lists and tuples as these slots, but for a function's bound arguments."""
+        closure = self._closure
+        for holder in dict.fromkeys(reference.holder for reference in slots if reference.slot.kind == "item"):
+            if not any(
+                each.slot.kind in ("default", "part") for each in closure.references_to(closure.objects[holder])
+            ):
+                yield from (
+                    each for each in closure.references[holder] if issubclass(type(each.value), float | np.floating)
+                )
 
     def _named(self, references: Sequence[Reference]) -> ClosedOver:
         name = self._closure.name(references[0])
@@ -233,5 +239,6 @@ def _is_list_of_weights(value: Any) -> bool:
 
 
 def _is_leaf(value: object) -> bool:
-    leaves = np.ndarray, np.generic, np.dtype, jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, Withheld, Kernel
-    return issubclass(type(value), leaves) or is_from_torch(value) or _is_list_of_weights(value)
+    arrays = np.ndarray, np.generic, np.dtype, jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, Withheld
+    published = Kernel, Ledger, Policy
+    return issubclass(type(value), arrays + published) or is_from_torch(value) or _is_list_of_weights(value)
