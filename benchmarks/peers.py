@@ -42,8 +42,6 @@ APPROXIMATIONS = {
     for function, others in {"gelu": {"BOLT": bolt_gelu}, "silu": {"BumbleBee": bumblebee_silu}}.items()
 }
 
-DESIGNS = APPROXIMATIONS
-
 
 @contextlib.contextmanager
 def patched(recipe):

@@ -25,7 +25,7 @@ BUDGETS = {
     "gelu": (3e-3, 2.1e-3, 1e-4),
     "gelu_erf": (3e-3, 2.1e-3, 1e-4),
     "quick_gelu": (1e-2, 2.1e-3, 1e-4),
-    "silu": (2e-2, 2.6e-3, 1e-4),
+    "silu": (2e-2, 1.1e-3, 1e-4),
     "mish": (2e-2, 2.6e-3, 2e-4),
     "sigmoid": (6e-3, 1e-3, 1e-4),
     "tanh": (1e-2, 1.5e-3, 1.5e-4),
@@ -39,22 +39,30 @@ BUDGETS = {
 FLOORS = {"exp": 0.03, "log_sigmoid": 0.03}
 # These have no fit for their slope, which follows from their value.
 _SLOPE_FROM_VALUE = ("exp", "elu")
+# To hold under packed comparisons, these would lose accuracy that is promised, or cost more than packing saves.
+_NOT_BLURRED = (("tanh", "precise"), ("elu", "precise"))
 GRADIENT_BUDGET = 2e-3
-SOFTMAX_BUDGETS = (1e-2, 1e-3, 1.5e-4)
+SOFTMAX_BUDGETS = (1e-2, 1e-3, 2.5e-4)
+# With packed comparisons, softmax subtracts a maximum that is up to this much too small, and clips this much early.
+_SOFTMAX_SLACK = 0.5
 EXP_LIMIT = 16  # e^16 is within a factor 8 of the largest product that the default ring holds.
 
 # What a transformer feeds its GELU: mostly small negative values.
 _TYPICAL_INPUTS = stats.norm(-0.8, 0.9).ppf(np.linspace(0.0002, 0.9998, 5000))
 
 
-def _activation(name: str, budget: float) -> Piecewise:
-    if "gelu" in name:
-        return fitting.fit(FUNCTIONS[name], max_error=budget, samples=_TYPICAL_INPUTS)
+def _activation(name: str, preset: str, budget: float) -> Piecewise:
     domain = (-math.inf, EXP_LIMIT) if name == "exp" else EVERYWHERE
     target = fitting.as_target(FUNCTIONS[name], domain, budget, FLOORS.get(name), Format())
-    # With its last break at 0, ELU's fit can be scaled for any alpha.
-    keeps_zero = target.keeps_zero or name == "elu"
-    return _search(dataclasses.replace(target, limits=LIMITS.get(name, EVERYWHERE), keeps_zero=keeps_zero))
+    return _search(
+        dataclasses.replace(
+            target,
+            samples=fitting.summarize(_TYPICAL_INPUTS, target) if "gelu" in name else None,
+            limits=LIMITS.get(name, EVERYWHERE),
+            keeps_zero=target.keeps_zero or name == "elu",
+            blurred=name != "exp" and (name, preset) not in _NOT_BLURRED,
+        )
+    )
 
 
 def _gradient(name: str) -> Piecewise:
@@ -66,16 +74,26 @@ def _gradient(name: str) -> Piecewise:
 
 
 def _half_exp(row: int, budget: float) -> Piecewise:
-    """exp(x/2) for x ≤ 0, such that a softmax of its square over `row` entries is within about `budget`."""
+    """exp(x/2), such that a softmax of its square over `row` entries is within about `budget`."""
 
     def leeway(x: np.ndarray) -> np.ndarray:
         # If c entries equal e, an error d in each moves the top probability by c·d/(1 + c·e)². The worst c is
         # 1/e, or the whole row if that is shorter. Near 0 the top entry's own error counts too.
-        e = np.exp(np.minimum(x, 0))
-        allowed = budget * np.where(e * row > 1, 4 * e * (1 - e / 2), (1 + row * e) ** 2 / row)
+        e = np.exp(x)
+        allowed = budget * np.where(e * row > 1, 4 * e * (1 - np.minimum(e, 1) / 2), (1 + row * e) ** 2 / row)
         return (np.sqrt(e + allowed) - np.sqrt(e)) / budget
 
-    return _search(Target(lambda x: np.exp(x / 2), -64, 0, budget, guarded=(True, False), leeway=leeway))
+    return _search(
+        Target(
+            lambda x: np.exp(x / 2),
+            -64,
+            _SOFTMAX_SLACK,
+            budget,
+            guarded=(True, False),
+            leeway=leeway,
+            left_overlap=_SOFTMAX_SLACK,
+        )
+    )
 
 
 def _mantissa(fn: Function, budget: float, floor: float | None) -> Piecewise:
@@ -97,7 +115,7 @@ def derivations() -> dict[str, Callable[[], Piecewise]]:
     }
     for name, budgets in BUDGETS.items():
         for preset, budget in zip(catalogue.PRESETS, budgets, strict=True):
-            table[f"{name}/{preset}"] = partial(_activation, name, budget)
+            table[f"{name}/{preset}"] = partial(_activation, name, preset, budget)
         if name not in _SLOPE_FROM_VALUE:
             table[f"{name}/gradient"] = partial(_gradient, name)
     for preset, budget in zip(catalogue.PRESETS, SOFTMAX_BUDGETS, strict=True):

@@ -13,7 +13,7 @@ from mpc_approx.circuit.format import Format
 from mpc_approx.errors import UsageError, require_choice
 from mpc_approx.fits.piecewise import Piecewise
 from mpc_approx.fits.points import Points
-from mpc_approx.fits.solver.search import OBJECTIVES, Pricing, pricing, search
+from mpc_approx.fits.solver.search import OBJECTIVES, Pricing, blurred_if_free, pricing, search
 from mpc_approx.fits.solver.target import EVERYWHERE, Function, Samples, Target, reach
 
 Fittable = Function | tuple[ArrayLike, ArrayLike]
@@ -61,7 +61,7 @@ def fit(
     target = as_target(fn, domain, max_error, floor if relative else None, Format(ring_bits, fraction_bits))
     target = _with_limits(target, limits)
     if samples is not None:
-        target = dataclasses.replace(target, samples=_summarize(samples, target))
+        target = dataclasses.replace(target, samples=summarize(samples, target))
     price = pricing(minimize, elements)
     found = search(target, price) or _explain_failure(target)
     return _beyond_the_domain(found, target, price)
@@ -113,7 +113,7 @@ def _with_limits(target: Target, limits: tuple[float, float]) -> Target:
     return dataclasses.replace(target, limits=(lowest, highest))
 
 
-def _summarize(samples: ArrayLike, target: Target) -> Samples:
+def summarize(samples: ArrayLike, target: Target) -> Samples:
     """The samples within the domain as equally likely values, for the mean square error."""
     values = np.asarray(samples, np.float64).ravel()
     if not np.isfinite(values).all():
@@ -131,11 +131,11 @@ def _beyond_the_domain(found: Piecewise, target: Target, price: Pricing) -> Piec
         return dataclasses.replace(found, domain=(target.low, target.high))
     largest, (left, right) = reach(target.format), target.asymptotes
     holds = (-largest if left else target.low, largest if right else target.high)
-    if holds == (-largest, largest):
-        return found
     wide = dataclasses.replace(target, low=-largest, high=largest)
+    if holds == (-largest, largest):
+        return blurred_if_free(found, wide, price) if _has_straight_tails(wide) else found
     if _has_straight_tails(wide) and (everywhere := search(wide, price, ceiling=price(found.cost))):
-        return everywhere
+        return blurred_if_free(everywhere, wide, price)
     return dataclasses.replace(found, domain=holds)
 
 

@@ -262,7 +262,7 @@ def test_the_command_fits_points(cli, tmp_path):
     np.testing.assert_allclose(Piecewise.load(tmp_path / "fit.json")(x), x * x, atol=0.05)
 
 
-@pytest.mark.parametrize("fn", [expressions.parse("x*sigmoid(1.5*x) + x^2/8"), lambda x: x * np.exp(x)])
+@pytest.mark.parametrize("fn", [expressions.parse("x*sigmoid(1.5*x) + x^2/8"), lambda x: x * np.tanh(x)])
 def test_stock_cost_is_what_spu_sends(spu, fn):
     fit = mpc_approx.fit(fn, domain=(-2, 2), max_error=1e-2)
     sent = {point.name: point.bytes for point in compare_fit(fit, fn, other_budgets=False).points}

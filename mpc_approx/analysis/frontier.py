@@ -14,10 +14,9 @@ from mpc_approx import fitting
 from mpc_approx.analysis.quality.emulator import Emulator
 from mpc_approx.circuit.cost import Cost
 from mpc_approx.circuit.settings import SpuSettings
-from mpc_approx.compiler import estimate
+from mpc_approx.compiler import estimate, pipeline
 from mpc_approx.compiler.audit import audit
 from mpc_approx.compiler.graph import SECRET
-from mpc_approx.compiler.passes.simplify import simplify
 from mpc_approx.compiler.tracing.trace import trace_function
 from mpc_approx.errors import UnsupportedError, UsageError, require_choice
 from mpc_approx.fits import equality
@@ -142,7 +141,8 @@ def _peers(fn: fitting.Fittable) -> dict[str, Callable[..., Any]]:
 def _measure(name: str, peer: Callable[..., Any], x: np.ndarray, target: Target) -> Point | None:
     """None if stock SPU cannot run it."""
     settings = SpuSettings(format=target.format, baseline=True)
-    graph = simplify(trace_function(peer, [jax.ShapeDtypeStruct(x.shape, np.float32)], [SECRET]).graph)
+    traced = trace_function(peer, [jax.ShapeDtypeStruct(x.shape, np.float32)], [SECRET]).graph
+    graph = pipeline.optimize(traced, Ledger(Policy("exact", rewrites=False), baseline=True))
     try:
         audit(graph, Ledger(Policy("exact")))
     except UnsupportedError:

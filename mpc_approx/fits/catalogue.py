@@ -16,7 +16,7 @@ from mpc_approx.fits.piecewise import Piecewise
 PATH = Path(__file__).with_name("coefficients.json")
 PRESETS = ("fast", "default", "precise")
 # A longer row sums more errors and more clipped entries, so it gets a more accurate exponential.
-SOFTMAX_ROWS = (16, 128, 2048, 65536)
+SOFTMAX_ROWS = (16, 128, 256, 2048, 65536)
 
 
 @functools.cache
@@ -49,5 +49,5 @@ def exponential_unit(preset: str, depth: float, width: float, slope: float) -> P
 
 
 def half_exp(preset: str, row: int) -> Piecewise:
-    """exp(x/2) for x ≤ 0, for softmax over rows of this length."""
+    """exp(x/2) for x ≤ 0.5, for softmax over rows of this length."""
     return entry(f"softmax/{preset}/{next((n for n in SOFTMAX_ROWS if n >= row), SOFTMAX_ROWS[-1])}")

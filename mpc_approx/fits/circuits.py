@@ -11,6 +11,11 @@ from mpc_approx.circuit.fixed import Fixed, concatenate
 from mpc_approx.fits import schemes
 from mpc_approx.fits.curve import Curve, Line
 
+# Packed comparisons round x at random to steps of this many in a unit, and each edge to a whole step. So a decision
+# may fall anywhere within half a step of its edge.
+STEPS_PER_UNIT = 64
+BLUR = 0.5 / STEPS_PER_UNIT
+
 
 class Comparisons:
     """The sign and the range of x, as integers. A fit's circuit compares nowhere else.
@@ -58,6 +63,31 @@ class Comparisons:
     @functools.cached_property
     def magnitude(self) -> Fixed:
         return self.positive_part - self.negative_part
+
+
+class BlurredComparisons(Comparisons):
+    """One extreme of what packed comparisons may answer: that for x + shift, with edges on whole steps."""
+
+    def __init__(self, x: Fixed, shift: float) -> None:
+        super().__init__(x)
+        self._shifted = Comparisons(x + shift)
+
+    @functools.cached_property
+    def positive(self) -> Fixed:
+        return self._shifted.positive
+
+    def signed_inside(self, end: float) -> Fixed:
+        return self._shifted.signed_inside(on_step(end))
+
+    def magnitude_below(self, edges: Sequence[float]) -> Fixed:
+        return self._shifted.magnitude_below([on_step(edge) for edge in edges])
+
+    def below(self, edges: Sequence[float]) -> Fixed:
+        return self._shifted.below([on_step(edge) for edge in edges])
+
+
+def on_step(edge: float) -> float:
+    return round(edge * STEPS_PER_UNIT) / STEPS_PER_UNIT
 
 
 def evaluate(curve: Curve, compared: Comparisons) -> Fixed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -9,6 +10,9 @@ import numpy as np
 
 from mpc_approx.circuit.fixed import Fixed
 from mpc_approx.fits.curve import Piece
+
+# A weight below this is the noise of doubles.
+_NEGLIGIBLE = 1e-11
 
 
 def by_horner(t: Fixed, coefficients: Sequence[Fixed | float]) -> Fixed:
@@ -22,7 +26,8 @@ def by_horner(t: Fixed, coefficients: Sequence[Fixed | float]) -> Fixed:
 def by_square(t: Fixed, coefficients: Sequence[float]) -> Fixed:
     """Degree 2n in n products, as lead·root(t)² + rest(t) with a monic root of degree n and a rest of lower degree.
 
-    After Paterson and Stockmeyer (1973). The lead is a whole number, so multiplying by it is free.
+    After Paterson and Stockmeyer (1973). The lead is a whole number, so multiplying by it is free. A power
+    that neither root nor rest needs is not computed.
     """
     lead, n = round(coefficients[-1]), len(coefficients) // 2
     # From the top down, each coefficient of the root is the one that gives its square the next coefficient wanted.
@@ -32,14 +37,17 @@ def by_square(t: Fixed, coefficients: Sequence[float]) -> Fixed:
         root[i] = (coefficients[n + i] / lead - np.convolve(root, root)[n + i]) / 2
     rest = (np.array(coefficients) - lead * np.convolve(root, root))[:n]
 
-    powers = [t.constant(1), t.truncated]
-    for i in range(2, n + 1):
-        powers.append(powers[i // 2].truncated * powers[math.ceil(i / 2)].truncated)
+    @functools.cache
+    def power(exponent: int) -> Fixed:
+        if exponent < 2:
+            return t.truncated if exponent else t.constant(1)
+        return power(exponent // 2).truncated * power(math.ceil(exponent / 2)).truncated
 
     def combine(weights: np.ndarray) -> Fixed | int:
-        return sum(power.truncated * weight for power, weight in zip(powers, weights.tolist(), strict=False))
+        terms = enumerate(weights.tolist())
+        return sum(power(exponent).truncated * weight for exponent, weight in terms if abs(weight) > _NEGLIGIBLE)
 
-    half = powers[1] + root[0] if n == 1 else powers[n] + combine(root[:n])
+    half = power(1) + root[0] if n == 1 else power(n) + combine(root[:n])
     return half * half * lead + combine(rest)
 
 

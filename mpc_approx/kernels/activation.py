@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,10 +19,15 @@ from mpc_approx.errors import UsageError
 from mpc_approx.fits import catalogue, circuits
 from mpc_approx.fits.functions import FUNCTIONS, LIMITS, SELU_ALPHA, SELU_SCALE
 from mpc_approx.fits.piecewise import Piecewise
+from mpc_approx.fits.solver.bound import worst_blurred_error, worst_error
+from mpc_approx.fits.solver.target import EVERYWHERE, Target, reach
 from mpc_approx.kernels.fused import Fused, fuse
 
 # The alphas for which ELU's scaled fit still has constants that encode well.
 SMALLEST_ALPHA, LARGEST_ALPHA = 1 / 64, 8
+
+# The fused circuit rounds differently. The errors stated for the shipped fits leave it this much room.
+_ROUNDING_ROOM = 1.03
 
 
 class _ExponentialUnit(NamedTuple):
@@ -82,6 +89,11 @@ class Activation(Replacement):
             return fused.evaluate(compared)
         return circuits.evaluate(self.fit.stretched(self.stretch), compared)
 
+    @property
+    def holds_when_blurred(self) -> bool:
+        """Whether `evaluate` keeps the stated error and limits under packed comparisons."""
+        return _holds_when_blurred(dataclasses.replace(self, stretch=1.0))
+
     def _fused_form(self, x: Fixed) -> Fused | None:
         # The fused circuit's tails are a few ulps off, which would take a softplus below 0.
         can_fuse = self.fused and x.arithmetic.rounds and self.function not in LIMITS
@@ -121,3 +133,16 @@ class SoftCap(Activation):
         if isinstance(self.choice, Piecewise):
             return self.choice
         return catalogue.activation("tanh", "precise").with_unit_lead()
+
+
+@functools.lru_cache(maxsize=256)
+def _holds_when_blurred(kernel: Activation) -> bool:
+    fit = kernel.fit
+    largest = min(reach(fit.format), 2 * max(map(abs, fit.span)))  # Further out, nothing is decided.
+    low, high = fit.domain or EVERYWHERE
+    target = Target(kernel.reference, max(low, -largest), min(high, largest), fit.max_error, fit.floor, fit.format)
+    if kernel.alpha == 1 and kernel.function in LIMITS:
+        limited = dataclasses.replace(target, limits=LIMITS[kernel.function])
+        target = limited if worst_error(fit, limited) < math.inf else target  # A user's fit need not have limits.
+    room = 1 if fit is kernel.choice else _ROUNDING_ROOM
+    return worst_blurred_error(fit, target, kernel.evaluate) <= fit.max_error * room

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mpc_approx.circuit.cost import Network, as_network
 from mpc_approx.errors import UsageError, require_choice
 from mpc_approx.fits import saving
 from mpc_approx.fits.catalogue import PRESETS
@@ -113,12 +115,15 @@ class Policy:
         under any name or none. The policy keeps its formula, with its constants, and no Python code.
       rewrites: whether to rewrite the whole program too, for masks, layouts and unused results.
       wide: whether to keep the circuits that need no proven range of their inputs.
+      network: "local", "lan", "wan", or a round trip and a speed such as "25ms,1Gbit". Kernels trade bytes for
+        messages to suit it. It is not saved.
       **named: choices for all modules, by the function's name.
     """
 
     rules: tuple[Rule, ...]
     rewrites: bool
     wide: bool
+    network: Network
 
     def __init__(
         self,
@@ -128,6 +133,7 @@ class Policy:
         functions: Mapping[Function, Choice] | None = None,
         rewrites: bool = True,
         wide: bool = False,
+        network: Network | str = "local",
         **named: Choice,
     ) -> None:
         if not all(isinstance(each, Mapping | None) for each in (modules, functions)):
@@ -139,6 +145,20 @@ class Policy:
         object.__setattr__(self, "rules", tuple(rules))
         object.__setattr__(self, "rewrites", rewrites)
         object.__setattr__(self, "wide", wide)
+        object.__setattr__(self, "network", as_network(network))
+
+    def on_network(self, network: Network | str) -> Policy:
+        """The same choices, for another network."""
+        return self._with("network", as_network(network))
+
+    def widened(self) -> Policy:
+        """The same choices, with the circuits that need no proven range."""
+        return self._with("wide", True)
+
+    def _with(self, field: str, value: object) -> Policy:
+        changed = copy.copy(self)
+        object.__setattr__(changed, field, value)
+        return changed
 
     @functools.cached_property
     def own_functions(self) -> tuple[Formula, ...]:
@@ -158,9 +178,7 @@ class Policy:
     def load(path: files.PathLike) -> Policy:
         """Reads a file that `save` wrote."""
         saved = files.validate(_File, files.read_text(path), f"{path} is not a policy that this release reads")
-        policy = Policy(rewrites=saved.rewrites, wide=saved.wide)
-        object.__setattr__(policy, "rules", saved.rules)
-        return policy
+        return Policy(rewrites=saved.rewrites, wide=saved.wide)._with("rules", saved.rules)
 
 
 @dataclass(frozen=True)

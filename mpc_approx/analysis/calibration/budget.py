@@ -22,7 +22,7 @@ from mpc_approx.compiler.program import TracedModel, optimize_model, trace_model
 from mpc_approx.errors import UsageError
 from mpc_approx.fits.functions import LIMITS
 from mpc_approx.fits.piecewise import Piecewise
-from mpc_approx.fits.solver.search import sample_error, search
+from mpc_approx.fits.solver.search import blurred_if_free, sample_error, search
 from mpc_approx.fits.solver.target import EVERYWHERE, Samples
 from mpc_approx.kernels.activation import Activation
 from mpc_approx.kernels.softmax import Softmax
@@ -141,8 +141,9 @@ def _options(site: _Site, form: np.ndarray, nodes: list[Node]) -> list[_Option]:
     kernel, default = site.kernel, site.kernel.fit
     target = fitting.as_target(kernel.reference, None, default.max_error, None, default.format)
     target = dataclasses.replace(target, samples=Samples(BINS, mixing), limits=LIMITS.get(kernel.function, EVERYWHERE))
-    found = (search(dataclasses.replace(target, budget=default.max_error * factor)) for factor in _BUDGETS)
-    fits = [dataclasses.replace(fit, max_error=fit.max_error * fuse.ROUNDING_ROOM) for fit in (default, *found) if fit]
+    targets = [dataclasses.replace(target, budget=default.max_error * factor) for factor in _BUDGETS]
+    found = [blurred_if_free(fit, each) for each in targets if (fit := search(each))]
+    fits = [dataclasses.replace(fit, max_error=fit.max_error * fuse.ROUNDING_ROOM) for fit in (default, *found)]
 
     def sent(choice: Piecewise | str) -> float:
         chosen = dataclasses.replace(kernel, choice=choice)

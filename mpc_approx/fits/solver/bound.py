@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -11,6 +12,8 @@ from jax import Array
 from mpc_approx.circuit.emulation import Emulation
 from mpc_approx.circuit.fixed import Fixed
 from mpc_approx.circuit.format import Format
+from mpc_approx.fits import circuits
+from mpc_approx.fits.circuits import BLUR, BlurredComparisons, Comparisons
 from mpc_approx.fits.piecewise import Piecewise
 from mpc_approx.fits.solver.target import Target
 
@@ -26,7 +29,9 @@ class _Nudged(Emulation):
 
     def truncate(self, data: Array) -> Array:
         self.truncations += 1
-        return self.overflow(data) + self.format.ulp * (self.truncations == self.nudged)
+        if self.truncations != self.nudged:
+            return self.overflow(data)
+        return self.overflow(data) + self.format.ulp * (data != 0)  # ABY3 truncates 0 without error.
 
     def evaluate(self, circuit: Circuit, x: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -53,12 +58,34 @@ def error_bound(fit: Piecewise, target: Target, x: np.ndarray, circuit: Circuit 
 
 def worst_error(fit: Piecewise, target: Target, circuit: Circuit | None = None) -> float:
     """The largest bound on a grid that is dense in each piece, and that looks at both sides of each break."""
+    if target.blurred and circuit is None:
+        return worst_blurred_error(fit, target, functools.partial(circuits.evaluate, fit))
+    error = _largest_bound(fit, target, circuit, np.array(fit.breaks))
+    if target.left_overlap and fit.left is not None:
+        x = np.array([fit.breaks[0] + target.left_overlap])
+        error = max(error, float((np.abs(fit.left(x) - target(x)) / target.scale(x))[0]))
+    return error
+
+
+def worst_blurred_error(fit: Piecewise, target: Target, evaluate: Callable[[Comparisons], Fixed]) -> float:
+    """The same for packed comparisons. At any x, what they decide is what one of the two extremes decides."""
+    edges = np.array([circuits.on_step(edge) for edge in fit.breaks])
+    switches = np.sort(np.concatenate([edges - BLUR, edges + BLUR]))
+
+    def at_extreme(shift: float) -> float:
+        return _largest_bound(fit, target, lambda x: evaluate(BlurredComparisons(x, shift)), switches)
+
+    return max(at_extreme(-BLUR), at_extreme(BLUR))
+
+
+def _largest_bound(fit: Piecewise, target: Target, circuit: Circuit | None, switches: np.ndarray) -> float:
     ulp, count = target.format.ulp, 2048 // len(fit.pieces) + 64
     parts = [np.linspace(a - ulp, b + ulp, count) for a, b in itertools.pairwise(fit.breaks)]
-    parts += [np.array(fit.breaks) + shift * ulp for shift in (-2, 0, 2)]
-    x = np.concatenate([*parts, *(-part for part in parts if fit.symmetry != "none"), target.grid[::3]])
+    parts += [switches + shift * ulp for shift in (-4, -2, 0, 2, 4)]
+    if fit.symmetry != "none":
+        parts += [-part for part in parts]
     if target.landmarks is not None:
-        x = np.concatenate([x, target.landmarks])
-    x = np.unique(np.round(x / ulp) * ulp)
+        parts.append(target.landmarks)
+    x = np.unique(np.round(np.concatenate([*parts, target.grid[::3]]) / ulp) * ulp)
     bounds = error_bound(fit, target, x[(x >= target.low) & (x <= target.high)], circuit)
     return float(np.nan_to_num(bounds, nan=np.inf).max())

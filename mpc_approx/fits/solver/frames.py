@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mpc_approx.fits.circuits import BLUR, STEPS_PER_UNIT
 from mpc_approx.fits.curve import Symmetry
 from mpc_approx.fits.solver.target import EVERYWHERE, Target
 
@@ -110,8 +111,12 @@ def _between_tails(target: Target, tail_share: float) -> tuple[float, float]:
     stop = x[min(off_right[-1] + 1, len(x) - 1)] if len(off_right) else target.low
     ulp = target.format.ulp
     start, stop = (math.ceil(end / ulp) * ulp for end in sorted((start, stop)))
+    start -= target.left_overlap
     if target.keeps_zero:
         start, stop = min(start, 0.0), max(stop, 0.0)
+    if target.blurred:  # The tails may begin half a step early. A break at 0 stays, so that ELU's fit can be scaled.
+        start = start and math.floor((start - BLUR) * STEPS_PER_UNIT) / STEPS_PER_UNIT
+        stop = stop and math.ceil((stop + BLUR) * STEPS_PER_UNIT) / STEPS_PER_UNIT
     return start, max(stop, start + ulp)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from mpc_approx.circuit.cost import Cost
 from mpc_approx.fits.curve import Piece, Scheme, Symmetry
 from mpc_approx.fits.piecewise import Piecewise
+from mpc_approx.fits.solver import sparse
 from mpc_approx.fits.solver.bound import worst_error
 from mpc_approx.fits.solver.frames import Frame
 from mpc_approx.fits.solver.polynomials import Interval
@@ -33,6 +34,8 @@ class Layout:
     degree: int
     # For several pieces, the inner breaks.
     cuts: tuple[float, ...] = ()
+    # Whether the square scheme goes without t³, as `solver.sparse` describes.
+    is_sparse: bool = False
 
     def suits(self, frame: Frame) -> bool:
         return (frame.symmetry, frame.squarings) == (self.symmetry, self.squarings)
@@ -43,6 +46,9 @@ class Layout:
         pieces = [Piece(0, 1, (edge + 0.3,) * (self.degree + 1)) for edge in breaks[1:]]
         if self.scheme != "horner":
             pieces = [Piece(0, 1, (*pieces[0].coefficients[:-1], 1.0))]
+        if self.is_sparse:
+            quartic = [0.3, 0.3, 0.3, 0, 1]
+            pieces = [Piece(0, 1, tuple(np.convolve(quartic, quartic) + np.pad([0.3] * 3, (0, 6))))]
         return self._assemble(frame, breaks, pieces).cost
 
     def solve(self, frame: Frame, *, favour_samples: bool = False) -> Piecewise | None:
@@ -51,6 +57,8 @@ class Layout:
         intervals = [Interval(frame, *ends, self.degree) for ends in itertools.pairwise(breaks)]
         if any(interval.least_squares().at_least > 1 for interval in intervals):
             return None
+        if self.is_sparse:
+            return self._first_within_budget(frame, breaks, sparse.pieces(intervals[0], _falling_gains(intervals[0])))
         solutions = [interval.minimax() for interval in intervals]
         if any(solution.error > 1 for solution in solutions):
             return None
@@ -63,10 +71,17 @@ class Layout:
                 scalings = _horner_pieces(intervals, series)
             else:
                 scalings = _pieces_with_whole_lead(intervals[0], series[0], share)
-            for pieces in scalings:
-                candidate = self._assemble(frame, breaks, pieces)
-                if (error := worst_error(candidate, frame.target)) <= frame.target.budget:
-                    return dataclasses.replace(candidate, max_error=error)
+            if fit := self._first_within_budget(frame, breaks, scalings):
+                return fit
+        return None
+
+    def _first_within_budget(
+        self, frame: Frame, breaks: Sequence[float], choices: Iterator[list[Piece]]
+    ) -> Piecewise | None:
+        for pieces in choices:
+            candidate = self._assemble(frame, breaks, pieces)
+            if (error := worst_error(candidate, frame.target)) <= frame.target.budget:
+                return dataclasses.replace(candidate, max_error=error)
         return None
 
     def _assemble(self, frame: Frame, breaks: Sequence[float], pieces: Sequence[Piece]) -> Piecewise:
@@ -88,6 +103,10 @@ def _unit_gain(interval: Interval) -> float:
     return 2.0 ** -math.ceil(math.log2(interval.radius))
 
 
+def _falling_gains(interval: Interval) -> Iterator[float]:
+    return (max(1.0, _unit_gain(interval)) * 2.0**-shift for shift in range(32))
+
+
 def _horner_pieces(intervals: Sequence[Interval], series: Sequence[np.ndarray]) -> Iterator[list[Piece]]:
     """First under one whole gain, which is free. Then under a gain for each piece, which rounds better."""
     own_gains = [_unit_gain(interval) for interval in intervals]
@@ -99,7 +118,7 @@ def _horner_pieces(intervals: Sequence[Interval], series: Sequence[np.ndarray]) 
 def _pieces_with_whole_lead(interval: Interval, series: np.ndarray, share: float | None) -> Iterator[list[Piece]]:
     """Scales the input down until the lead can be a whole number, and fits the other coefficients again around it."""
     top = series[-1]
-    gains = (max(1.0, _unit_gain(interval)) * 2.0**-shift for shift in range(32))
+    gains = _falling_gains(interval)
     usable = (gain for gain in gains if 0.5 <= abs(top * interval.lead_per_top(gain)) < _LARGEST_LEAD)
     for gain in itertools.islice(usable, _GAINS_TRIED):
         lead = round(top * interval.lead_per_top(gain)) or math.copysign(1, top)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.polynomial import chebyshev, polynomial
 from scipy import linalg, optimize
 
+from mpc_approx.fits.circuits import BLUR
 from mpc_approx.fits.curve import Piece
 from mpc_approx.fits.solver.frames import Frame
 
@@ -36,6 +37,8 @@ class Interval:
 
     def __init__(self, frame: Frame, start: float, stop: float, degree: int) -> None:
         self.frame, self.start, self.stop, self.degree = frame, start, stop, degree
+        if frame.target.blurred:
+            start, stop = start - BLUR, stop + BLUR
         # A round centre is encoded exactly whatever the number of fraction bits.
         step = 2.0 ** math.floor(math.log2((stop - start) / 16))
         self.centre = round((start + stop) / 2 / step) * step

@@ -11,8 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mpc_approx.circuit.cost import NETWORKS, Cost
+from mpc_approx.fits.circuits import STEPS_PER_UNIT
 from mpc_approx.fits.curve import MAX_DEGREE, MAX_PIECES, Scheme
 from mpc_approx.fits.piecewise import Piecewise
+from mpc_approx.fits.solver import sparse
 from mpc_approx.fits.solver.frames import Frame, frames
 from mpc_approx.fits.solver.layouts import Layout
 from mpc_approx.fits.solver.polynomials import Interval
@@ -65,6 +67,11 @@ def search(target: Target, price: Pricing = by_bytes, ceiling: Price = _ANY_PRIC
     return min(fits, key=lambda fit: sample_error(fit, target) if target.samples else fit.max_error)
 
 
+def blurred_if_free(found: Piecewise, target: Target, price: Pricing = by_bytes) -> Piecewise:
+    """A fit that also holds under packed comparisons if one costs no more, and else `found`."""
+    return search(dataclasses.replace(target, blurred=True), price, ceiling=price(found.cost)) or found
+
+
 def sample_error(fit: Piecewise, target: Target) -> float:
     """What the target's samples ask to keep small."""
     assert target.samples is not None
@@ -102,6 +109,12 @@ class _Cheapest:
                 self._try_one_piece(frame, "factored", range(3, MAX_DEGREE + 1, 2))
             else:
                 self._try_one_piece(frame, "square", range(2, MAX_DEGREE + 1, 2))
+        for frame in choices:
+            layout = Layout(frame.symmetry, frame.squarings, "square", sparse.DEGREE, is_sparse=True)
+            # It is slow to solve, and cannot favour samples, so it must win outright.
+            is_cheaper = self._price(layout.least_cost(frame)).amount < self._lowest.amount
+            if is_cheaper and frame.symmetry == "none" and not frame.target.keeps_zero:
+                self._solve(layout, frame)
         for frame in choices:
             self._try_one_piece(frame, "horner", range(MAX_DEGREE + 1))
         for degree, frame in itertools.product(_PIECE_DEGREES, choices):
@@ -148,21 +161,22 @@ class _Cheapest:
 
 def _greedy_cuts(frame: Frame, degree: int, share: float) -> Iterator[float]:
     """Makes each piece as long as it can be, from left to right."""
-    ulp, start = frame.target.format.ulp, frame.start
+    unit = 1 / STEPS_PER_UNIT if frame.target.blurred else frame.target.format.ulp
+    start = frame.start
 
     def error(stop: float) -> float:
         return Interval(frame, start, stop, degree).least_squares().at_most
 
-    while frame.stop - start > 1.5 * ulp and error(frame.stop) > share:
-        good, bad = 1, round((frame.stop - start) / ulp)  # Lengths in ulps. One point always fits.
+    while frame.stop - start > 1.5 * unit and error(frame.stop) > share:
+        good, bad = 1, round((frame.stop - start) / unit)  # Lengths in units. A piece takes at least one.
         while bad - good > 1:
             middle = max(math.isqrt(good * bad), good + 1)
-            if error(start + middle * ulp) <= share:
+            if error(start + middle * unit) <= share:
                 good = middle
             else:
                 bad = middle
             # A smooth function fails gradually. Only a jump needs its place found to the last bit.
-            if bad - good < good / 64 and error(start + bad * ulp) < 2 * share:
+            if bad - good < good / 64 and error(start + bad * unit) < 2 * share:
                 break
-        start += good * ulp
+        start += good * unit
         yield start
