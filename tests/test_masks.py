@@ -80,11 +80,19 @@ def predicates(y):
     }
 
 
-def slow(*values):
-    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+def test_a_temperature_keeps_a_mask(spu):
+    def function(x, arrived):
+        return {
+            "softmax": nn.softmax(x.at[:, 3].set(-np.inf) / 0.7),
+            "argmax": jnp.argmax(arrived * 3.5 + jnp.where(x > 2.5, LOWEST, 0) + arrived, -1),
+            "isinf": jnp.isinf(jnp.where(x > 0, x, -np.inf)),
+        }
+
+    compare(spu, function, X, np.where(SHOWN, X, -np.inf).astype(np.float32))
 
 
-@pytest.mark.parametrize("big", [-np.inf, *slow(LOWEST, -1e9)])
+@pytest.mark.slow
+@pytest.mark.parametrize("big", [-np.inf, LOWEST, -1e9])
 def test_written_masks_survive_what_is_done_with_them(spu, big):
     def function(temperature, *arguments):
         y = written_masks(big, *arguments)
@@ -108,6 +116,7 @@ def test_masks_keep_their_values_and_answer_tests(spu):
             cases |= {f"{name} of {big}": result for name, result in results.items()}
         x, shown, _ = arguments
         mixed = jnp.where(x > 2, -np.inf, jnp.where(shown, x, LOWEST))
+        cases["a floor under an input"] = jnp.maximum((x + arrived) / 0.7, -50)
         return cases | {"two kinds": jnp.isinf(mixed), "lowest": mixed == LOWEST, "clipped": jnp.maximum(mixed, -5)}
 
     compare(spu, function, np.where(SHOWN, X, -np.inf).astype(np.float32), X, SHOWN, SHOWN.astype(np.float32))
@@ -176,6 +185,19 @@ def test_only_blocks_that_are_certainly_hidden_are_skipped(name):
     graph = pipeline.optimize(trace_model(function, None, inputs).graph, Ledger(Policy()))
     (softmax,) = (node.kernel for node in graph.nodes if isinstance(node.kernel, Softmax))
     assert bool(softmax.spans) == (name in HIDDEN)
+
+
+def test_a_pooled_network_is_not_suspected_of_masks():
+    def function(p, x):
+        return jnp.maximum((x @ p["w"] - p["mean"]) * p["scale"] + p["bias"], 0).max(0)
+
+    weights = {"w": X.T @ X, "mean": X[0], "scale": X[0], "bias": X[1]}
+    for under in "prepare", "approximate":
+        graph = pipeline.optimize(trace_model(function, weights, (X,), under=under).graph, Ledger(Policy()))
+        assert sorted(node.kind for node in graph.nodes if node.kind in ("max", "lt", "mul", "multiply")) == [
+            "max",
+            "mul",
+        ]
 
 
 def test_masks_that_spu_cannot_tell_apart_are_refused():

@@ -37,7 +37,7 @@ def scores(x):
 
 
 def small(p):
-    """Weights that do not magnify a norm's random rounding, and keep GELU's input far from the end of its polynomial."""
+    """These do not magnify a norm's random rounding, and keep GELU's input far from the end of its polynomial."""
     return p["w"] / 8
 
 

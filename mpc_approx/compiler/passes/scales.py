@@ -1,4 +1,4 @@
-"""Moves a constant factor to where it is free: into a softmax, past a maximum, or out of an argmax.
+"""Moves a constant factor to where it is free: into a softmax or an exp, past a maximum, or out of an argmax.
 
 A mask under such a factor, as in `softmax(logits / temperature)`, then meets no product at all.
 """
@@ -10,12 +10,14 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from jax import lax
 
 from mpc_approx.compiler import clear
 from mpc_approx.compiler.graph import Builder, Graph, Node, in_order
 from mpc_approx.compiler.passes.masks.levels import LARGE
 from mpc_approx.compiler.passes.simplify import scaled
 from mpc_approx.compiler.patterns import Rule, kernel, op, rewrite, rule, scalar, var
+from mpc_approx.kernels.exponential import Exp
 from mpc_approx.kernels.rows import compact
 from mpc_approx.kernels.selection import Argmax
 from mpc_approx.kernels.softmax import Softmax
@@ -33,7 +35,7 @@ def absorb_scales(graph: Graph, stays_a_kernel: Callable[[Node], bool]) -> Graph
     """Only our own softmax takes a scale, so `stays_a_kernel` says whether the policy will choose it at a node."""
     softmax = kernel(Softmax, var("scores"), ...).where(lambda node: node.kernel.name == "softmax")
     into_softmax = Rule(softmax.where(stays_a_kernel), _into_softmax)
-    return rewrite(graph, into_softmax, _out_of_argmax, _past_maximum)
+    return rewrite(graph, into_softmax, _into_exp, _out_of_argmax, _past_maximum, _past_floor)
 
 
 @rule(kernel(Argmax, _POSITIVE_MULTIPLE))
@@ -45,6 +47,25 @@ def _out_of_argmax(builder: Builder, root: Node, x: Node) -> Node:
 def _past_maximum(builder: Builder, graph: Graph, original: Node, root: Node, x: Node, factor: float) -> Node | None:
     is_only_reader = len(graph.users[original.inputs[0]]) == 1
     return builder.times(builder.with_inputs(root, [x]), factor) if is_only_reader else None
+
+
+@rule(op("max", _POSITIVE_MULTIPLE.named("product"), scalar("floor")))
+def _past_floor(
+    builder: Builder, graph: Graph, original: Node, root: Node, product: Node, x: Node, factor: float, floor: float
+) -> Node | None:
+    """max(c·x, floor) is c·max(x, floor/c), where the floor removes an input's masks before they meet the product."""
+    keeps_digits = floor == 0 or (floor < 0 and _SMALLEST_SCALE <= factor <= _LARGEST_SCALE and floor > -LARGE)
+    is_only_reader = len(graph.users[original.inputs[root.inputs.index(product)]]) == 1
+    if not keeps_digits or not is_only_reader or x.op not in {"input", *_HOMOGENEOUS} or root.is_constant:
+        return None
+    floored = builder.bind(lax.max_p, x, builder.literal(floor / factor, x.dtype))
+    return builder.broadcast(builder.times(floored, factor), root.shape)
+
+
+@rule(kernel(Exp, var("x") * scalar("factor")).where(lambda node: node.kernel.pending))
+def _into_exp(builder: Builder, root: Node, x: Node, factor: float) -> Node | None:
+    rate = root.kernel.rate * factor
+    return builder.kernel(Exp(rate), x) if _SMALLEST_SCALE <= abs(rate) <= _LARGEST_SCALE else None
 
 
 def _into_softmax(builder: Builder, root: Node, scores: Node) -> Node | None:

@@ -14,9 +14,8 @@ from mpc_approx.compiler.graph import Builder, Graph, Node
 from mpc_approx.compiler.passes.constants import reciprocal
 from mpc_approx.compiler.passes.masks.levels import ORDINARY, ROOMY, SATURATED, Level, Masks, reach, saturated
 from mpc_approx.compiler.passes.masks.suspects import COMPARISONS, SELECTIONS, expected_masks, function_of
-from mpc_approx.compiler.patterns import Rule, kernel, op, scalar, var
+from mpc_approx.compiler.patterns import Rule, op, scalar, var
 from mpc_approx.compiler.tracing.capture import CONTROL_FLOW
-from mpc_approx.kernels.exponential import Exp
 from mpc_approx.kernels.products import Scale, WideProduct, encodable_factors
 from mpc_approx.kernels.rows import compact
 
@@ -66,7 +65,6 @@ class _Carrier:
             Rule(op({"mul", "div"}, masked, var("factor", role="constant")), self._times_constant),
             Rule(op("mul", var("x", role="constant").where(self.masks.of), var("factor")), self._mask_times_flags),
             Rule(op({"mul", "div"}, masked, var("factor")), self._times_variable),
-            Rule(kernel(Exp, masked), self._exponential),
             Rule(op(CONTROL_FLOW), self._enter_loop),
             Rule(var(), self._pass_on),
         ]
@@ -89,7 +87,7 @@ class _Carrier:
 
     def _needs_care(self, node: Node, original: Node) -> bool:
         levels = [level for x in node.inputs for level in self.masks.of(x)]
-        is_expected = original in self.expected or function_of(node) in {*_RANKINGS, "exp"}
+        is_expected = original in self.expected or function_of(node) in _RANKINGS
         return node.op in COMPARISONS or any(is_expected or not level.suspected for level in levels)
 
     def _compare_with_number(self, root: Node, x: Node, bound: float) -> Node | None:
@@ -202,13 +200,6 @@ class _Carrier:
         for step in steps:
             x = builder.kernel(WideProduct(), builder.broadcast(x, shape), builder.broadcast(step, shape))
         return x
-
-    def _exponential(self, root: Node, x: Node) -> Node:
-        """The kernel first multiplies by its rate, as for 10^x."""
-        rate = abs(root.kernel.rate)
-        if rate == 1 or reach(self.masks.of(x)) * max(rate, 1) <= SATURATED:
-            return root
-        return self.builder.with_inputs(root, [self.masks.shrunk(x, ROOMY / max(rate, 1))])
 
     def _enter_loop(self, root: Node) -> Node:
         """A body is a program of its own, to which these are inputs."""

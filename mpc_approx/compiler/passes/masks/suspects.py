@@ -40,6 +40,7 @@ _BEYOND_PRODUCTS = 2.0**26
 # A larger factor is not one over a temperature.
 _LARGEST_SCALE = 2.0**20
 _COMPARISON_WITH_NUMBER = (op(COMPARISONS, var("x"), scalar("bound")), op(COMPARISONS, scalar("bound"), var("x")))
+_RECTIFIER = op("max", var(), scalar().where(lambda node: (node.scalar or 0) >= 0))
 _DECAY = kernel(Exp).where(lambda node: node.kernel.rate < 0)
 
 
@@ -68,6 +69,8 @@ def _looked_for(node: Node) -> Iterator[tuple[Node, Signs]]:
 
 def _passed_back(node: Node, signs: Signs) -> Iterator[tuple[Node, Signs]]:
     """The operands from which masks of these signs could come."""
+    if _RECTIFIER.match(node):
+        signs -= NEGATIVE
     if not signs:
         return
     function, opposite = function_of(node), frozenset(-sign for sign in signs)
@@ -84,5 +87,10 @@ def _passed_back(node: Node, signs: Signs) -> Iterator[tuple[Node, Signs]]:
                 # A factor such as -1e4 is itself the mask, and x says where it goes.
                 if np.all((values > -LARGE) & (values < _LARGEST_SCALE)):
                     yield from ((x, each) for each, side in ((signs, 1), (opposite, -1)) if np.any(values * side > 0))
-            elif factor.size < x.size:  # Such as a secret temperature.
+            elif _is_temperature(factor, x):
                 yield x, signs
+
+
+def _is_temperature(factor: Node, x: Node) -> bool:
+    """One number for all, or one for each row. A weight for each channel is a normalisation's scale instead."""
+    return factor.size < x.size and (factor.size == 1 or (factor.shape[-1] == 1 and not factor.is_weight))
