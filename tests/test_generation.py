@@ -110,6 +110,7 @@ def test_reuse_streaming_and_the_end_of_a_text(tiny_gpt2, demanding, spu, monkey
     early = generator.generate("w1 w2", 4, stream=streamed.append, stop_early=True)
     assert (early.token_ids, len(streamed), streamed[-1]) == (ending, len(ending), whole.text)
     assert early.bytes < whole.bytes
+    assert len(generator.generate("w30 w31", 4, stream=lambda _: True, stop_early=True).token_ids) == 1
 
 
 @pytest.mark.parametrize("top_k", [0, 4])

@@ -52,8 +52,8 @@ def require_supported(model: Model, *, sampled: bool, ignore: Collection[str]) -
 class Text(NamedTuple):
     """The decoder's texts so far. Each is aligned to the right, with its newest token last."""
 
-    # None unless the constraints read the text.
-    ids: Array | None
+    # Only the newest tokens, unless the constraints read the text.
+    ids: Array
     mask: Array
     # Each of the shape (batch, 1): a text's tokens, not counting padding, and how many of them are new.
     length: Array

@@ -26,8 +26,8 @@ class State(TypedDict):
     token: Array
     # 1 for a text that has ended.
     ended: Array
-    # None if no step follows.
-    cache: Cache | None
+    # Empty if no step follows.
+    cache: Cache
     # The tokens in the cache's slots, if the constraints read them.
     ids: Array | None
 
@@ -64,7 +64,7 @@ class Decoder:
     def step(self, weights: Weights, state: State, place: Place, noise: Noise | None) -> State:
         newest = state["token"][:, None]
         logits, cache = self.model.backend.decode(weights, newest, place.mask, place.position, state["cache"])
-        ids = None if state["ids"] is None else jnp.concatenate([state["ids"], newest], 1)
+        ids = newest if state["ids"] is None else jnp.concatenate([state["ids"], newest], 1)
         return self._advance(
             logits, cache, Text(ids, place.mask, place.position + 1, place.made), noise, state["ended"]
         )
@@ -87,7 +87,7 @@ class Decoder:
             token = token + ended * (ends[0] - token)
         ended = (token[:, None] == np.array(ends or [-1], np.int32)).sum(-1, dtype=np.int32)
         if self.job.tokens == 1:
-            return State(token=token, ended=ended, cache=None, ids=None)
+            return State(token=token, ended=ended, cache=Cache([], None), ids=None)
         cache = cache._replace(past=[self._leaving_last_slot(x) for x in cache.past])
         ids = self._leaving_last_slot(text.ids) if self.constraints.reads_text else None
         return State(token=token, ended=ended, cache=cache, ids=ids)

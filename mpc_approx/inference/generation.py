@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import hashlib
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -14,18 +12,21 @@ import numpy as np
 
 from mpc_approx import DEFAULT_MODEL
 from mpc_approx.circuit.cost import Cost
+from mpc_approx.errors import UsageError
 from mpc_approx.inference.decoding import Decoder
-from mpc_approx.inference.programs import Executables, SharedModel
+from mpc_approx.inference.programs import Executables, set_up
 from mpc_approx.inference.request import Job, Request, make_request
+from mpc_approx.inference.shared import SharedModel, request_kind
 from mpc_approx.models import Model, Prompt, load
 from mpc_approx.policy.rules import Policy, as_policy
 from mpc_approx.runtime.session import Session
-from mpc_approx.support import files, versions
 
 # Called with what is being done, the tokens made, and the tokens asked for.
 Progress = Callable[[str, int, int], None]
-# Called with the text so far, or for a list of prompts with the texts.
-Stream = Callable[[Any], None]
+# Called with the text so far, or for a list of prompts with the texts. Under `stop_early`, it may return True to stop.
+Stream = Callable[[Any], object]
+# Where a serving party keeps its `Progress` in `SharedModel.kept`.
+_PROGRESS = "progress"
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Generator:
     """Holds a model's shared weights between prompts.
 
     Args:
-      model: a hub name, a folder, or what `mpc_approx.load` returned.
+      model: a hub name, a folder, what `mpc_approx.load` returned, or a `SharedModel`, which the caller closes.
       revision, dtype: as for `mpc_approx.load`.
       policy: a `Policy` or a preset's name.
       session: where to run, if not on three parties on this machine. The caller closes it.
@@ -100,7 +101,7 @@ class Generator:
 
     def __init__(
         self,
-        model: str | Path | Model = DEFAULT_MODEL,
+        model: str | Path | Model | SharedModel = DEFAULT_MODEL,
         *,
         revision: str | None = None,
         dtype: str = "float32",
@@ -108,25 +109,29 @@ class Generator:
         session: Session | None = None,
         progress: Progress | None = None,
     ) -> None:
-        self.policy, self._progress = as_policy(policy), progress or (lambda *_: None)
-        self.model = model if isinstance(model, Model) else load(model, dtype=dtype, revision=revision)
-        self.session, self._owns_session = session or Session(), session is None
-        self._shared_model = SharedModel(self.model, self.policy, self.session)
+        self._progress, self._owns_shared = progress or _quiet, not isinstance(model, SharedModel)
+        if not isinstance(model, SharedModel):
+            policy = as_policy(policy)  # A bad one is refused before the model is fetched.
+            loaded = model if isinstance(model, Model) else load(model, dtype=dtype, revision=revision)
+            model = SharedModel(loaded, policy=policy, session=session)
+        elif policy is not None or session is not None:
+            raise UsageError("A shared model already has its policy and its session. Leave those options out.")
+        self.shared, self.model, self.session = model, model.model, model.session
+
+    @property
+    def policy(self) -> Policy:
+        return self.shared.policy
 
     def __enter__(self) -> Generator:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if not error:
-            self.close()
-        elif self._owns_session:
-            self.session.abort()
+        if self._owns_shared:
+            self.shared.__exit__(error)
 
     def close(self) -> None:
-        if self._owns_session:
-            self.session.close()
-        elif self.session.roles == ("client",):
-            self.session.exchange(None)  # Tells the others that no more prompts come.
+        if self._owns_shared:
+            self.shared.close()
 
     def generate(
         self,
@@ -152,7 +157,7 @@ class Generator:
           top_p: sample among the fewest tokens that hold this much of the probability. Its default is from there too.
           seed: makes sampling repeatable.
           pad_to: pads prompts to this many tokens, so that their true lengths stay secret.
-          stream: called with the text so far after each token.
+          stream: called with the text so far after each token. With `stop_early`, it may return True to stop.
           stop_early: stop once every text has ended, which tells the other parties when that was.
           ignore: settings of generation_config.json that we lack, such as "num_beams", to go on without.
         """
@@ -170,78 +175,71 @@ class Generator:
             ignore=ignore,
         )
         decoder = Decoder(self.model, request.job)
-        self.session.exchange(dataclasses.asdict(request.job))
-        outcome = self._run(decoder, request, stream)
+        with self.shared.request("generate", request.job):
+            outcome = _run(self.shared, decoder, request, stream, self._progress)
         text, token_ids = _continuation(decoder, request, outcome.steps)
         cost = outcome.cost
         return Generation(text, token_ids, int(cost.bytes), int(cost.messages), outcome.seconds, outcome.setup_seconds)
 
     def serve(self) -> int:
         """For the owner and the helper: takes part in each job until the client leaves. Returns how many."""
-        served = 0
-        while (message := self.session.exchange(None)["client"]) is not None:
-            job = files.validate(Job, message, "The client's request")
-            job.check(self.model)
-            self._run(Decoder(self.model, job), Request.blank(job), stream=None)
-            served += 1
-        return served
+        self.shared.kept[_PROGRESS] = self._progress
+        return self.shared.serve()
 
     def agree_on_setup(self) -> None:
         """Makes sure that all parties have the same versions, model shape and policy."""
-        from mpc_approx import __version__
+        self.shared.agree_on_setup()
 
-        facts = {f"the version of {name}": versions.installed(name) for name in ("spu", "jax", "flax", "transformers")}
-        facts |= {f"the model's {key}": value for key, value in self.model.description.items()}
-        policy = hashlib.sha256(self.policy.to_json().encode()).hexdigest()[:12]
-        self.session.agree({"the version of mpc-approx": __version__, "the policy": policy, **facts})
 
-    def _run(self, decoder: Decoder, request: Request, stream: Stream | None) -> _Outcome:
-        tokens = request.job.tokens
-        began = time.perf_counter()
-        executables = self._shared_model.executables(decoder, lambda stage: self._progress(stage, 0, tokens))
-        started, cost_before = time.perf_counter(), self.session.cost
-        steps = self._make_tokens(decoder, executables, request, stream)
-        seconds = time.perf_counter() - started
-        self._progress("Generating", tokens, tokens)
-        return _Outcome(steps, self._cost_since(cost_before), seconds, started - began)
+def _quiet(_stage: str, _made: int, _tokens: int) -> None:
+    pass
 
-    def _make_tokens(
-        self, decoder: Decoder, executables: Executables, request: Request, stream: Stream | None
-    ) -> list[np.ndarray]:
-        """The loop that all three parties run in step."""
-        job, session = request.job, self.session
-        random, prompt_lengths = np.random.default_rng(request.seed), request.mask.sum(1)
-        state, unrevealed, steps = None, [], []
-        for made in range(job.tokens):
-            self._progress("Generating", made, job.tokens)
-            noise = session.share(decoder.noise(request.temperature, random, request.top_p))
-            if state is not None and executables.step:
-                place = session.share(decoder.place(prompt_lengths, made), public=not decoder.hides_places)
-                state = session.run(executables.step.program, executables.step.weights, state, place, noise)
-            else:
-                ids, mask = session.share((request.ids, request.mask if job.padded else None))
-                state = session.run(executables.first.program, executables.first.weights, ids, mask, noise)
-            if not job.streamed:
-                unrevealed.append(state["token"])
-                continue
-            steps.append(session.reveal(state["token"]))
-            if stream:
-                stream(_continuation(decoder, request, steps).text)
-            if job.stop_early and self._client_says_all_ended(decoder, steps[-1]):
-                break
-        return steps if job.streamed else session.reveal(unrevealed)
 
-    def _client_says_all_ended(self, decoder: Decoder, newest: np.ndarray | None) -> bool:
-        ended = newest is not None and bool(np.isin(newest, decoder.constraints.eos_token_id).all())
-        return self.session.exchange(ended)["client"]
+@request_kind("generate", Job)
+def _take_part(shared: SharedModel, job: Job) -> None:
+    _run(shared, Decoder(shared.model, job), Request.blank(job), None, shared.kept.get(_PROGRESS, _quiet))
 
-    def _cost_since(self, before: Cost) -> Cost:
-        """The bytes of all three parties, and the messages of the busiest. In a cluster, each has counted its own."""
-        cost = Cost(self.session.cost.bytes - before.bytes, self.session.cost.messages - before.messages)
-        if len(self.session.roles) > 1:
-            return cost
-        costs = [Cost(*each) for each in self.session.exchange(dataclasses.astuple(cost)).values()]
-        return Cost(sum(each.bytes for each in costs), max(each.messages for each in costs))
+
+def _run(
+    shared: SharedModel, decoder: Decoder, request: Request, stream: Stream | None, progress: Progress
+) -> _Outcome:
+    """What all three parties do for one request."""
+    tokens = request.job.tokens
+    began = time.perf_counter()
+    executables = set_up(shared, decoder, lambda stage: progress(stage, 0, tokens))
+    started, cost_before = time.perf_counter(), shared.session.cost
+    steps = _make_tokens(executables, decoder, request, stream, progress)
+    seconds = time.perf_counter() - started
+    progress("Generating", tokens, tokens)
+    return _Outcome(steps, shared.cost_since(cost_before), seconds, started - began)
+
+
+def _make_tokens(
+    executables: Executables, decoder: Decoder, request: Request, stream: Stream | None, progress: Progress
+) -> list[np.ndarray]:
+    job, session = request.job, executables.first.session
+    random, prompt_lengths = np.random.default_rng(request.seed), request.mask.sum(1)
+    state, unrevealed, steps = None, [], []
+    for made in range(job.tokens):
+        progress("Generating", made, job.tokens)
+        noise = session.share(decoder.noise(request.temperature, random, request.top_p))
+        if state is not None and executables.step:
+            place = session.share(decoder.place(prompt_lengths, made), public=not decoder.hides_places)
+            state = executables.step(state, place, noise)
+        else:
+            ids, mask = session.share((request.ids, request.mask if job.padded else None))
+            state = executables.first(ids, mask, noise)
+        if not job.streamed:
+            unrevealed.append(state["token"])
+            continue
+
+        newest = session.reveal(state["token"])  # None but at the client.
+        steps.append(newest)
+        is_cancelled = stream is not None and stream(_continuation(decoder, request, steps).text) is True
+        has_ended = newest is not None and bool(np.isin(newest, decoder.constraints.eos_token_id).all())
+        if job.stop_early and session.exchange(is_cancelled or has_ended)["client"]:
+            break
+    return steps if job.streamed else session.reveal(unrevealed)
 
 
 def _continuation(decoder: Decoder, request: Request, steps: list[np.ndarray]) -> _Continuation:

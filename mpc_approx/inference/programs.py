@@ -1,32 +1,25 @@
-"""Turns a decoder's two functions into programs for SPU, and shares the weights that they take."""
+"""A decoder's two functions as programs: for a shared model, or for an SPU device of the user's own."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import psutil
 
-from mpc_approx.compiler.graph import Graph
-from mpc_approx.compiler.prepare import Prepared, PreparedFunction, prepare
+from mpc_approx.compiler.prepare import PreparedFunction, prepare
 from mpc_approx.errors import UsageError
 from mpc_approx.inference.constraints import require_supported
 from mpc_approx.inference.decoding import Decoder, Place, State
 from mpc_approx.inference.request import Job
+from mpc_approx.inference.shared import Announce, Executable, SharedModel
 from mpc_approx.models import Model
 from mpc_approx.models.backend import Weights
-from mpc_approx.policy.rules import Policy, as_policy
-from mpc_approx.runtime import memory
-from mpc_approx.runtime.compilation import SpuProgram
-from mpc_approx.runtime.session import Session, Shared
+from mpc_approx.policy.rules import Policy
 from mpc_approx.support.arrays import shapes_of
-
-# Each shape of job holds a few MiB of programs. One that was dropped is traced again, and found in the cache on disk.
-_SHAPES_KEPT = 32
 
 
 def _first_inputs(decoder: Decoder) -> tuple[Any, ...]:
@@ -35,91 +28,31 @@ def _first_inputs(decoder: Decoder) -> tuple[Any, ...]:
     return ids, ids if job.padded else None, shapes_of(decoder.noise(1, np.random.default_rng(0)))
 
 
-def _step_inputs(decoder: Decoder, first: Prepared) -> tuple[Any, ...]:
+def _step_inputs(decoder: Decoder, state: State) -> tuple[Any, ...]:
     place = decoder.place(np.ones(decoder.job.batch, np.int32), 1)
-    return first.result, *shapes_of((place, decoder.noise(1, np.random.default_rng(0))))
+    return state, *shapes_of((place, decoder.noise(1, np.random.default_rng(0))))
 
 
-def _prepare_first(decoder: Decoder, policy: Policy) -> Prepared:
-    return prepare(decoder.first, decoder.model.shapes, *_first_inputs(decoder), policy=policy)
+def _public_step_inputs(decoder: Decoder) -> list[int]:
+    return [] if decoder.hides_places else [1]
 
 
-def _prepare_step(decoder: Decoder, policy: Policy, first: Prepared) -> Prepared:
-    public = [] if decoder.hides_places else [1]
-    return prepare(decoder.step, decoder.model.shapes, *_step_inputs(decoder, first), policy=policy, public=public)
-
-
-@dataclass(frozen=True)
-class Executable:
-    """A compiled program, with the shared weights that it takes first."""
-
-    program: SpuProgram
-    weights: dict[str, Shared]
-
-
-@dataclass(frozen=True)
-class Executables:
+class Executables(NamedTuple):
     first: Executable
     # None for a job of one token.
     step: Executable | None
 
 
-class SharedModel:
-    """A model in a session. Each of its weights is shared once, and the latest shapes of job stay compiled."""
-
-    def __init__(self, model: Model, policy: Policy, session: Session) -> None:
-        self._model, self._policy, self._session = model, policy, session
-        self._weights: dict[str, Shared] = {}
-        self._executables: dict[Job, Executables] = {}
-
-    def executables(self, decoder: Decoder, announce: Callable[[str], None]) -> Executables:
-        shape = dataclasses.replace(decoder.job, streamed=False, stop_early=False)
-        # Inserting it anew keeps the dictionary in order of last use.
-        self._executables[shape] = self._executables.pop(shape, None) or self._set_up(decoder, announce)
-        if len(self._executables) > _SHAPES_KEPT:
-            del self._executables[next(iter(self._executables))]
-        return self._executables[shape]
-
-    def _set_up(self, decoder: Decoder, announce: Callable[[str], None]) -> Executables:
-        """Compiling and sharing both return before they are done, so they overlap with each other and with tracing."""
-        session = self._session
-        announce("Tracing the model")
-        self._require_memory(None)
-        session.expect(self._model.parameters)
-        prepared = _prepare_first(decoder, self._policy)
-        self._require_memory(prepared.program.graph)
-        program = session.compile(prepared.run, prepared.program.shared, *_first_inputs(decoder))
-        announce("Sharing the weights")
-        first, step = Executable(program, self._share(prepared)), None
-
-        if decoder.job.tokens > 1:
-            state, place, noise = _step_inputs(decoder, prepared)
-            prepared = _prepare_step(decoder, self._policy, prepared)
-            place = jax.tree.map(lambda x: Shared("", x.shape, x.dtype, not decoder.hides_places), place)
-            program = session.compile(prepared.run, prepared.program.shared, state, place, noise)
-            step = Executable(program, self._share(prepared))
-        announce("Compiling")
-        for executable in filter(None, (first, step)):
-            _ = executable.program.text  # Waits for the compiler.
-        announce("Sharing the weights")
-        session.wait()
-        return Executables(first, step)
-
-    def _share(self, prepared: Prepared) -> dict[str, Shared]:
-        needed = prepared.program.shared
-        new = {name: node for name, node in needed.items() if name not in self._weights}
-        arrays: Iterable[np.ndarray | jax.ShapeDtypeStruct]
-        if "owner" in self._session.roles and new:
-            arrays = (array for _, array in prepared.program.derive(self._model.weights, new))
-        else:
-            arrays = (jax.ShapeDtypeStruct(node.shape, node.dtype) for node in new.values())
-        self._weights.update(zip(new, self._session.share_each(arrays, "owner"), strict=True))
-        return {name: self._weights[name] for name in needed}
-
-    def _require_memory(self, graph: Graph | None) -> None:
-        session = self._session
-        held = psutil.Process(session.process.pid).memory_info().rss
-        memory.require(memory.needed(self._model.parameters, graph, session.settings, len(session.roles)), held)
+def set_up(shared: SharedModel, decoder: Decoder, announce: Announce) -> Executables:
+    """Compiles the job's programs and shares their weights, unless `shared` still has them."""
+    shape = dataclasses.replace(decoder.job, streamed=False, stop_early=False)
+    first = shared.executable((shape, "first"), decoder.first, *_first_inputs(decoder), announce=announce)
+    step = None
+    if decoder.job.tokens > 1:
+        inputs, public = _step_inputs(decoder, first.result), _public_step_inputs(decoder)
+        step = shared.executable((shape, "step"), decoder.step, *inputs, public=public, announce=announce)
+    shared.wait(*filter(None, (first, step)), announce=announce)
+    return Executables(first, step)
 
 
 @dataclass(frozen=True)
@@ -179,9 +112,10 @@ def prepare_generation(
     job.check(model)
     require_supported(model, sampled=False, ignore=ignore)
     decoder = Decoder(model, job)
-    first = _prepare_first(decoder, as_policy(policy))
+    first = prepare(decoder.first, model.shapes, *_first_inputs(decoder), policy=policy)
     step = None
     if tokens > 1:
-        step = _Call(_prepare_step(decoder, as_policy(policy), first).run, _step_inputs(decoder, first))
+        inputs, public = _step_inputs(decoder, first.result), _public_step_inputs(decoder)
+        step = _Call(prepare(decoder.step, model.shapes, *inputs, policy=policy, public=public).run, inputs)
     places = [decoder.place(np.full(batch, length), made) for made in range(1, tokens)]
     return PreparedGeneration(places, _Call(first.run, _first_inputs(decoder)), step)

@@ -97,7 +97,9 @@ def _as_version_4(fields: dict[str, Any], version: int) -> dict[str, Any]:
 
 def _rotary(model_type: str, parameters: dict[str, Any]) -> dict[str, Any]:
     scaling = dict(parameters)
-    fields = {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
+    fields: dict[str, Any] = {
+        key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling
+    }
     if model_type.startswith("gpt_neox"):
         names = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
         fields = {names[key]: value for key, value in fields.items()}

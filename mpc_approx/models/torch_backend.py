@@ -45,7 +45,7 @@ class TorchBackend:
     def __init__(self, config: PretrainedConfig, architecture: str) -> None:
         self._config = config
         with explained(architecture):
-            self._class = getattr(transformers, architecture, None)
+            self._class: Any = getattr(transformers, architecture, None)
         if not (isinstance(self._class, type) and issubclass(self._class, transformers.PreTrainedModel)):
             raise UsageError(
                 f"transformers {transformers.__version__} has no class {architecture}, and a checkpoint's own code is "
@@ -194,9 +194,9 @@ def _forward(module: PreTrainedModel, inputs: dict[str, Any], limit: int) -> dic
         _tabulate_rotary(module, limit)
     # While they are recorded, the decoders of BART and its kin make a mask that is one too wide unless given one.
     written = inputs.get("decoder_input_ids", inputs.get("input_ids"))
-    mask = "decoder_attention_mask" if module.config.is_encoder_decoder else "attention_mask"
-    decodes = module.config.is_encoder_decoder or module.can_generate()
-    if decodes and written is not None and mask in inspect.signature(module.forward).parameters:
+    accepted = inspect.signature(module.forward).parameters
+    mask = "decoder_attention_mask" if "decoder_input_ids" in accepted else "attention_mask"
+    if written is not None and mask in accepted and ("decoder_input_ids" in accepted or module.can_generate()):
         inputs = {mask: torch.ones(written.shape, dtype=torch.long)} | inputs
     # JAX sorts a dictionary by its keys, and the outputs' order has a meaning.
     return {(place, name): value for place, (name, value) in enumerate(module.forward(**inputs).items())}
