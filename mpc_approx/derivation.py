@@ -42,7 +42,8 @@ _SLOPE_FROM_VALUE = ("exp", "elu")
 # To hold under packed comparisons, these would lose accuracy that is promised, or cost more than packing saves.
 _NOT_BLURRED = (("tanh", "precise"), ("elu", "precise"))
 GRADIENT_BUDGET = 2e-3
-SOFTMAX_BUDGETS = (1e-2, 1e-3, 2.5e-4)
+# The errors of the top entry and of the others add up, to at most one and a half times these.
+SOFTMAX_BUDGETS = (6.6e-3, 6.6e-4, 2.5e-4)
 # With packed comparisons, softmax subtracts a maximum that is up to this much too small, and clips this much early.
 _SOFTMAX_SLACK = 0.5
 EXP_LIMIT = 16  # e^16 is within a factor 8 of the largest product that the default ring holds.
@@ -83,17 +84,8 @@ def _half_exp(row: int, budget: float) -> Piecewise:
         allowed = budget * np.where(e * row > 1, 4 * e * (1 - np.minimum(e, 1) / 2), (1 + row * e) ** 2 / row)
         return (np.sqrt(e + allowed) - np.sqrt(e)) / budget
 
-    return _search(
-        Target(
-            lambda x: np.exp(x / 2),
-            -64,
-            _SOFTMAX_SLACK,
-            budget,
-            guarded=(True, False),
-            leeway=leeway,
-            left_overlap=_SOFTMAX_SLACK,
-        )
-    )
+    # A tail of 0 within this leeway has e ≤ allowed/3. That leaves it room to begin `_SOFTMAX_SLACK` early.
+    return _search(Target(lambda x: np.exp(x / 2), -64, _SOFTMAX_SLACK, budget, guarded=(True, False), leeway=leeway))
 
 
 def _mantissa(fn: Function, budget: float, floor: float | None) -> Piecewise:

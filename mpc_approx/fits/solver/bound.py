@@ -60,11 +60,7 @@ def worst_error(fit: Piecewise, target: Target, circuit: Circuit | None = None) 
     """The largest bound on a grid that is dense in each piece, and that looks at both sides of each break."""
     if target.blurred and circuit is None:
         return worst_blurred_error(fit, target, functools.partial(circuits.evaluate, fit))
-    error = _largest_bound(fit, target, circuit, np.array(fit.breaks))
-    if target.left_overlap and fit.left is not None:
-        x = np.array([fit.breaks[0] + target.left_overlap])
-        error = max(error, float((np.abs(fit.left(x) - target(x)) / target.scale(x))[0]))
-    return error
+    return _largest_bound(fit, target, circuit, np.array(fit.breaks))
 
 
 def worst_blurred_error(fit: Piecewise, target: Target, evaluate: Callable[[Comparisons], Fixed]) -> float:

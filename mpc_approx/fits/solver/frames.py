@@ -111,7 +111,6 @@ def _between_tails(target: Target, tail_share: float) -> tuple[float, float]:
     stop = x[min(off_right[-1] + 1, len(x) - 1)] if len(off_right) else target.low
     ulp = target.format.ulp
     start, stop = (math.ceil(end / ulp) * ulp for end in sorted((start, stop)))
-    start -= target.left_overlap
     if target.keeps_zero:
         start, stop = min(start, 0.0), max(stop, 0.0)
     if target.blurred:  # The tails may begin half a step early. A break at 0 stays, so that ELU's fit can be scaled.

@@ -58,8 +58,6 @@ class Target:
     keeps_zero: bool = False
     # Whether the fit must also hold under `BlurredComparisons`.
     blurred: bool = False
-    # How far to the right of the first break the left tail must still hold.
-    left_overlap: float = 0.0
     # Inputs that the grid must hold, such as those at which the function was measured.
     landmarks: np.ndarray | None = None
 
