@@ -176,7 +176,10 @@ class _Carrier:
         for side in -1, 1:
             infinite = {level for level in self.masks.of(x) if not _is_real(level) and level.held * side > 0}
             if infinite:
-                is_there = builder.broadcast(self.masks.test(x, infinite.__contains__, root.op), root.shape)
+                # An input's masks may have any size, so the line is drawn by value and not between levels.
+                line = side * min(_LARGEST_REAL, *(abs(level.held) / 2 for level in infinite))
+                is_beyond = builder.bind(lax.gt_p if side > 0 else lax.lt_p, x, builder.literal(line, x.dtype))
+                is_there = builder.broadcast(is_beyond, root.shape)
                 mask = builder.kernel(Scale(side * ROOMY), builder.bind(lax.sign_p, factor))
                 result = builder.bind(lax.select_n_p, is_there, result, builder.broadcast(mask, root.shape))
                 levels += [level._replace(held=side * ROOMY) for level in infinite]
