@@ -16,6 +16,7 @@ from mpc_approx.compiler.passes.fold_weights import fold_activation_gains, fold_
 from mpc_approx.compiler.passes.fuse import fuse_activations
 from mpc_approx.compiler.passes.hidden_scores import skip_hidden_scores
 from mpc_approx.compiler.passes.masks import carry_masks, spell_out_nan_tests
+from mpc_approx.compiler.passes.network import adapt_to_network
 from mpc_approx.compiler.passes.products import lay_out_products
 from mpc_approx.compiler.passes.prune import prune
 from mpc_approx.compiler.passes.scales import absorb_scales
@@ -84,6 +85,7 @@ def optimize(graph: Graph, ledger: Ledger, rewrites: Sequence[Rewrite] = REWRITE
         graph = remove_leaks(graph)
     if ledger.policy.rewrites:
         graph = _run(rewrites, graph)
+    graph = adapt_to_network(graph, ledger.policy.network)
     audit(graph, ledger)
     return graph
 
