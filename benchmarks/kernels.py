@@ -87,6 +87,7 @@ def numerical_cases():
         yield function.__name__, [positive], function
     for function in jnp.exp, jnp.exp2, jnp.expm1:
         yield function.__name__, [grid(-20, 30)], function
+    yield "sin", [spread(-4, 20)], jnp.sin
     yield "x ** y", [spread(-10, 10), grid(-4, 4)], jnp.power
     yield "x ** -2", [signed], lambda x: x**-2
     for width in 2, 384:

@@ -142,6 +142,13 @@ def test_large_and_small_values_in_everyday_calls(spu):
     np.testing.assert_allclose(got, [2, 500, 16384, 8, -1], rtol=1e-3)
 
 
+def test_sine_and_cosine(spu, random):
+    x = encoded(np.concatenate([np.linspace(-7, 7, 701), magnitudes(random, high=29, size=1300, signed=True)]))
+    got = run(spu, lambda x: (jnp.sin(x), jnp.cos(x)), x)
+    np.testing.assert_allclose(got, [np.sin(x.astype(float)), np.cos(x.astype(float))], rtol=0, atol=1e-3)
+    assert spu.cost.bytes <= 2 * 400 * x.size
+
+
 def test_exact_values_and_saturation(spu):
     def values(x):
         return jnp.log(x[0]), jnp.sqrt(x[1]), jnp.minimum(jnp.exp(x[2] * 4), 7), jnp.log(x[3])

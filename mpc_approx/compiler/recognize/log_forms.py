@@ -30,7 +30,7 @@ _X = var("x")
 _SIGMOID = activation("sigmoid", _X)
 _READS = {*clear.MOVES, "rev", "gather", "dynamic_slice"}
 # How many steps back from a logarithm or a divisor the exponentials may lie.
-_MAX_DEPTH = 12
+_MAX_DEPTH = 16
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,13 @@ class LogForms:
         """The logarithm of a node that is built of exponentials, in terms of their operands."""
         if not depth or not node.is_float or not node.is_secret or node.is_weight:
             return None
-        if node.kernel or node.op == "sub":
+        if node.kernel:
             return self._of_function(node)
+        if found := (1 - _X).match(node):
+            return self._of_complement(found.x, depth - 1)
+        if node.op == "clamp":
+            low, x, high = node.inputs
+            return self.of(self.builder.bind(lax.min_p, self.builder.bind(lax.max_p, x, low), high), depth - 1)
         if node.op in ("mul", "div", "integer_pow"):
             return self._of_product(node, depth - 1)
         if node.op in ("add", "max", "min"):
@@ -147,14 +152,30 @@ class LogForms:
             return LogForm({found.x: node.kernel.rate})
         if found := _SIGMOID.match(node) or _derivative("softplus").match(node):
             return self._log_sigmoid(found.x)
-        if found := (1 - _SIGMOID).match(node):
-            return self._log_sigmoid(negated(self.builder, found.x))
         if found := _derivative("sigmoid").match(node):
             return self._log_sigmoid(found.x).plus(self._log_sigmoid(negated(self.builder, found.x)))
         if found := activation("softplus", _X).match(node):
             return LogForm({self.kernel(LogSoftplus(), found.x): 1.0})
         if type(node.kernel) is Softmax and node.kernel.scale == 1:
             return LogForm({self.kernel(LogSoftmax(choice=node.kernel.choice), *node.inputs): 1.0})
+        return None
+
+    def _of_complement(self, p: Node, depth: int) -> LogForm | None:
+        """The form of 1 − p, where p is a sigmoid that may have been moved or clipped since."""
+        if found := _SIGMOID.match(p):
+            return self._log_sigmoid(negated(self.builder, found.x))
+
+        def complement(x: Node) -> Node:
+            return self.builder.bind(lax.sub_p, self.builder.literal(1, x.dtype), x)
+
+        if p.op in clear.MOVES:
+            return self.of(self.builder.with_inputs(p, [complement(p.inputs[0])]), depth)
+        if p.op in ("max", "min"):
+            return self.of(
+                self.builder.bind(lax.min_p if p.op == "max" else lax.max_p, *map(complement, p.inputs)), depth
+            )
+        if p.op == "clamp":
+            return self.of(self.builder.bind(lax.clamp_p, *map(complement, p.inputs[::-1])), depth)
         return None
 
     def _of_product(self, node: Node, depth: int) -> LogForm | None:

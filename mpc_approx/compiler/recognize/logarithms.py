@@ -21,7 +21,9 @@ _SOFTPLUS = activation("softplus", _X)
 _SHIFTED_EXP = kernel(Exp, _X - var().where(lambda shift: _is_a_maximum(shift)))
 _SHIFTED_SUM = op("reduce_sum", either(_SHIFTED_EXP, op("select_n", var(), 0, _SHIFTED_EXP)))
 _AT_LEAST_ONE = reshaped(
-    either(var() + scalar().where(lambda node: node.scalar >= 1), _SHIFTED_SUM, op("abs", reshaped(_SHIFTED_SUM)))
+    either(
+        var() + scalar().where(lambda node: (node.scalar or 0) >= 1), _SHIFTED_SUM, op("abs", reshaped(_SHIFTED_SUM))
+    )
 )
 
 
@@ -44,7 +46,7 @@ class _StableForms:
 
     def log(self, x: Node) -> Node | None:
         form = self.forms.of(x)
-        return form and self.forms.build(form, x)
+        return self.forms.build(form, x) if form else None
 
     def log1p(self, x: Node) -> Node | None:
         one = self.builder.literal(1, x.dtype)

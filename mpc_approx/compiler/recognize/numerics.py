@@ -1,4 +1,4 @@
-"""Gives each division, root, power, exponential and logarithm on secrets a kernel that is right over the whole ring."""
+"""Gives each division, root, power and transcendental function on secrets a kernel that is right over the ring."""
 
 from __future__ import annotations
 
@@ -12,19 +12,21 @@ from jax import Array, lax
 from mpc_approx.compiler.graph import Builder, Graph, Node
 from mpc_approx.compiler.patterns import Rule, either, kernel, op, rewrite, rule, scalar, var
 from mpc_approx.compiler.recognize.logarithms import recognize_logarithms
-from mpc_approx.compiler.recognize.operands import activation, broadcasting, guard_of, negated
+from mpc_approx.compiler.recognize.operands import broadcasting, guard_of, negated
 from mpc_approx.compiler.recognize.ranking import recognize_ranking
 from mpc_approx.compiler.recognize.roots import over_root, quotient, recognize_roots
 from mpc_approx.compiler.tracing.capture import inline_function
 from mpc_approx.kernels.division import IntegerQuotient, Remainder
 from mpc_approx.kernels.exponential import Exp, Expm1, Log
 from mpc_approx.kernels.powers import ConstantPower, Power
+from mpc_approx.kernels.waves import Wave
 
 # What depends on weights alone is left for their owner to compute in the clear.
 _X = var("x", dtype="float", role="activation").where(lambda node: node.size)
 _A, _B = var("a"), var("b")
 _NUMERICAL = {
-    "div", "rem", "sqrt", "rsqrt", "cbrt", "pow", "integer_pow", "exp", "exp2", "expm1", "log", "log1p", "softplus"
+    "div", "rem", "sqrt", "rsqrt", "cbrt", "pow", "integer_pow", "exp", "exp2", "expm1", "log", "log1p",
+    "softplus", "sin", "cos",
 }  # fmt: skip
 
 
@@ -37,12 +39,11 @@ def recognize_compositions(graph: Graph) -> Graph:
 
 def recognize_numerics(graph: Graph) -> Graph:
     """Norms, and then each primitive that is left."""
-    graph = recognize_compositions(graph)
     if not _has_numerical_steps(graph):
         return graph
-    graph = recognize_roots(graph)
+    graph = recognize_roots(rewrite(graph, _exp, _exp2, _power_of_a_number))
     floats = _divide, _remainder, _rsqrt, _cbrt, _integer_power, _power, _expm1, _exp_minus_one, _log
-    return rewrite(graph, *floats, _integer_division())
+    return rewrite(graph, *floats, _wave, _integer_division())
 
 
 def _has_numerical_steps(graph: Graph) -> bool:
@@ -50,7 +51,7 @@ def _has_numerical_steps(graph: Graph) -> bool:
     return any(node.kind in _NUMERICAL and node.is_secret for node in graph.nodes)
 
 
-@rule(either(op("exp", _X), activation("exp", _X).where(lambda node: node.kernel.pending)))
+@rule(op("exp", _X))
 def _exp(builder: Builder, x: Node) -> Node:
     return builder.kernel(Exp(), x)
 
@@ -92,6 +93,11 @@ def _log(builder: Builder, root: Node, x: Node) -> Node:
 @rule(op("rsqrt", _X))
 def _rsqrt(builder: Builder, x: Node) -> Node:
     return over_root(builder, builder.literal(1, x.dtype), x)
+
+
+@rule(op({"sin", "cos"}, _X))
+def _wave(builder: Builder, root: Node, x: Node) -> Node:
+    return builder.kernel(Wave(root.op), x)
 
 
 @rule(op("cbrt", _X))

@@ -16,9 +16,10 @@ from jax import lax
 
 from mpc_approx.compiler.graph import Builder, Graph, Node
 from mpc_approx.compiler.passes.simplify import scaled, unshaped
-from mpc_approx.compiler.patterns import either, op, reshaped, rewrite, rule, scalar, var
+from mpc_approx.compiler.patterns import either, kernel, op, reshaped, rewrite, rule, scalar, var
 from mpc_approx.compiler.recognize.operands import as_rows, broadcasting, guard_of
 from mpc_approx.kernels.division import Quotient
+from mpc_approx.kernels.exponential import Exp
 from mpc_approx.kernels.norms import Norm
 from mpc_approx.kernels.powers import FineProduct, OverRoot, Sqrt
 
@@ -26,7 +27,9 @@ _X = var("x", dtype="float")
 _SECRET = var("v", dtype="float", role="activation")
 _SQUARE = _X * _X
 _AT_LEAST = reshaped(op("max", var("sum"), scalar("least")))
-_OVER_ONE_NUMBER = var("sum") / var("number").where(lambda node: node.size == 1)
+_SCALED_SQUARE = (_X * scalar("factor")) * _X
+# Adam's correction of its bias, 1 − 0.999^t.
+_CORRECTED = var("sum") / reshaped(1 - kernel(Exp)).named("correction").where(lambda node: node.size == 1)
 _GAIN = 2.0**7
 # A weight must leave its root and inverse root room in a product, and so must its ratio to an offset's weight.
 _MAX_WEIGHT, _MAX_WEIGHT_RATIO = 2.0**36, 2.0**18
@@ -76,8 +79,8 @@ def square_root(builder: Builder, v: Node) -> Node:
         least = builder.literal(math.sqrt(found.least), v.dtype)
         return builder.reshape(builder.bind(lax.max_p, norm, least), v.shape)
     # Adam divides its second moment by a small number. The root of the moment alone keeps few digits unless magnified.
-    if (found := _OVER_ONE_NUMBER.match(v)) and (norm := _as_norm(builder, found.sum, gain=_GAIN)):
-        return builder.times(broadcasting(builder, OverRoot(), norm, found.number), 1 / _GAIN)
+    if (found := _CORRECTED.match(v)) and (norm := _as_norm(builder, found.sum, gain=_GAIN)):
+        return builder.times(broadcasting(builder, OverRoot(), norm, found.correction), 1 / _GAIN)
     return builder.kernel(Sqrt(guard_of(v)), v)
 
 
@@ -140,6 +143,8 @@ def _terms(builder: Builder, total: Node) -> Iterator[_Term]:
             waiting.append(_Term(weight * factor, inner))
         elif node.op == "reshape" or (node.op == "reduce_sum" and node.size == node.inputs[0].size):
             waiting.append(_Term(weight, node.inputs[0]))
+        elif found := _SCALED_SQUARE.match(node):
+            yield _Term(weight * found.factor, builder.bind(lax.mul_p, found.x, found.x))
         elif node.op == "add":
             operands = (x if x.scalar is not None else builder.broadcast(x, node.shape) for x in node.inputs[::-1])
             waiting += [_Term(weight, x) for x in operands]
