@@ -20,7 +20,7 @@ from mpc_approx.support.arrays import is_random_key
 
 def hoist(graph: Graph) -> tuple[dict[str, Node], Graph]:
     """The arrays to share, each named after how it is computed, and the graph that takes them first."""
-    names = {node: _name(node) for node in _to_share(graph)}
+    names = {node: name_of(node) for node in _to_share(graph)}
     shared = {name: node for node, name in sorted(names.items(), key=lambda item: item[1])}
     inputs = {name: graph.builder.input(name, node.shape, node.dtype, WEIGHT) for name, node in shared.items()}
     outputs = graph.rewritten_knowing(lambda _, __, old: inputs[names[old]] if old in names else None).outputs
@@ -90,7 +90,7 @@ def _as_traced(weight: Any, dtype: np.dtype) -> np.ndarray:
     return converted
 
 
-def _name(root: Node) -> str:
+def name_of(root: Node) -> str:
     """Equal for two nodes, in any process, only if they compute the same from the same weights.
 
     It is made from the steps and their constants. No weight's value goes into it.

@@ -27,16 +27,25 @@ MAX_PROGRAMS = 8
 class PreparedFunction(Sealed):
     """The half that runs on SPU, called as `run(shared, *inputs)`. Its pickle holds shapes, but no weight."""
 
-    def __init__(self, function: Callable[..., Any], weights: Any, policy: Policy, public: Collection[int]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        weights: Any,
+        policy: Policy,
+        public: Collection[int],
+        proven: frozenset[str] | None = None,
+    ) -> None:
         self._function, self._policy, self._public = function, policy, tuple(public)
         self.weight_shapes = shapes_of(weights)
         self.__name__ = "prepared"
         self._closes_over_weights = False
+        # The premises of the first program, which the owner proves. Programs for other shapes may rest on no others.
+        self._proven = proven
         self._cached_program = functools.lru_cache(MAX_PROGRAMS)(self._new_program)
 
     def __reduce__(self) -> tuple[Any, ...]:
         function = pickling.dumps_without_secrets(self._function, small_too=self._closes_over_weights)
-        return _unpickled, (function, self.weight_shapes, self._policy, self._public)
+        return _unpickled, (function, self.weight_shapes, self._policy, self._public, self._proven)
 
     def program(self, *inputs: Any) -> OptimizedProgram:
         """The program for inputs of these shapes."""
@@ -46,7 +55,10 @@ class PreparedFunction(Sealed):
     def _new_program(self, structure: Any, *leaves: Any) -> OptimizedProgram:
         model = trace_model(self._function, self.weight_shapes, structure.unflatten(leaves), self._public)
         self._closes_over_weights |= bool(model.closed_over)
-        return optimize_model(model, Ledger(self._policy))
+        program = optimize_model(model, Ledger(self._policy), self._proven)
+        if self._proven is None:
+            self._proven = frozenset(premise.name for premise in program.premises)
+        return program
 
     def __call__(self, shared: Mapping[str, Any], *inputs: Any) -> Any:
         program = self.program(*inputs)
@@ -84,8 +96,8 @@ class PreparedFunction(Sealed):
         return shared
 
 
-def _unpickled(function: bytes, weights: Any, policy: Policy, public: Collection[int]) -> PreparedFunction:
-    return PreparedFunction(pickling.loads(function), weights, policy, public)
+def _unpickled(function: bytes, *arguments: Any) -> PreparedFunction:
+    return PreparedFunction(pickling.loads(function), *arguments)
 
 
 def _as_traced(leaf: Any) -> Any:

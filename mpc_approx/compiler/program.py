@@ -14,6 +14,7 @@ import numpy as np
 from mpc_approx.compiler import hoist, pipeline
 from mpc_approx.compiler.emit import emit
 from mpc_approx.compiler.graph import PUBLIC, SECRET, WEIGHT, Graph, Node
+from mpc_approx.compiler.ranges.narrow import Premise, narrow
 from mpc_approx.compiler.tracing import capture, stand_ins
 from mpc_approx.compiler.tracing.closures import Sealed
 from mpc_approx.compiler.tracing.secrecy import ClosedOver, Withheld
@@ -67,15 +68,18 @@ class OptimizedProgram(Sealed):
     Attributes:
       shared: for each array to share, by name, the node that computes it from the model's weights.
       graph: takes the shared arrays, in that order, and then the model's inputs.
+      premises: the bounds on the weights that its narrow circuits rest on.
     """
 
     model: TracedModel
     shared: dict[str, Node]
     graph: Graph
     ledger: Ledger
+    premises: Sequence[Premise] = ()
 
     def derive(self, weights: Any, names: Collection[str] | None = None) -> Iterator[tuple[str, np.ndarray]]:
-        """Computes the shared arrays, or the named ones, one at a time."""
+        """Computes the shared arrays, or the named ones, one at a time. It proves all premises first."""
+        self.prove(weights)
         values = self._values_by_name(weights)
         for name in self.shared if names is None else names:
             value = hoist.compute(self.shared[name], values)
@@ -85,6 +89,17 @@ class OptimizedProgram(Sealed):
                     "`mpc-approx check` names the layer."
                 )
             yield name, value
+
+    def prove(self, weights: Any) -> None:
+        """Raises `RangeError` unless these weights keep every narrow circuit within its range, on every input."""
+        values = self._values_by_name(weights)
+
+        @functools.lru_cache(maxsize=8)  # Queries, keys and values often come from one matrix.
+        def value_of(node: Node) -> np.ndarray:
+            return node.value if node.is_constant else hoist.compute(node, values)
+
+        for premise in self.premises:
+            premise.prove(value_of)
 
     def shared_values(self, weights: Any) -> list[np.ndarray]:
         """The first operands of `graph`. Unlike `derive`, this lets NaN pass, so that its cause can be sought."""
@@ -104,7 +119,7 @@ class OptimizedProgram(Sealed):
         """A program with the same values, whose derivatives follow `stop_gradient` and custom rules."""
         if not capture.has_derivative_rules(self.model.trace.jaxpr):
             return self
-        return optimize_model(self.model.for_derivatives(), Ledger(self.ledger.policy))
+        return optimize_model(self.model.for_derivatives(), Ledger(self.ledger.policy), proven=())
 
     @property
     def result(self) -> Any:
@@ -153,11 +168,16 @@ def _needs_a_value(error: TypeError) -> bool:
     return isinstance(error, jax.errors.JAXTypeError) or "concrete values" in str(error)
 
 
-def optimize_model(model: TracedModel, ledger: Ledger) -> OptimizedProgram:
-    """The program that runs. A baseline, like a model traced under `approximate()`, shares its weights as they are."""
+def optimize_model(model: TracedModel, ledger: Ledger, proven: Collection[str] | None = None) -> OptimizedProgram:
+    """The program that runs. A baseline, like a model traced under `approximate()`, shares its weights as they are.
+
+    `proven` limits the narrow circuits to those whose premises have these names.
+    """
     graph = pipeline.optimize(model.graph, ledger)
     if ledger.baseline or not any(node.is_weight for node in model.weight_nodes):
         shared = {f"w{place}": node for place, node in enumerate(model.weight_nodes)}
-    else:
-        shared, graph = hoist.hoist(graph)
-    return OptimizedProgram(model, shared, graph, ledger)
+        return OptimizedProgram(model, shared, graph, ledger)
+    premises: list[Premise] = []
+    if ledger.policy.rewrites and not ledger.policy.wide:
+        graph, premises = narrow(graph, proven)
+    return OptimizedProgram(model, *hoist.hoist(graph), ledger, premises)

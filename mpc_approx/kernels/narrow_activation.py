@@ -12,10 +12,9 @@ import numpy as np
 from mpc_approx.circuit.fixed import Fixed
 from mpc_approx.circuit.planes import LANE_BITS, Planes, flipped, less
 from mpc_approx.circuit.word import Word
-from mpc_approx.fits.circuits import Comparisons
+from mpc_approx.fits.circuits import STEPS_PER_UNIT, Comparisons
 from mpc_approx.kernels.activation_forms import ActivationForm
 
-STEPS_PER_UNIT = 64
 # Added to each count of steps, so that none is negative and the top bit tells the sign.
 _ZERO = 2 ** (LANE_BITS - 1)
 # The largest input, less what rounding may add. GPT-2's weights allow 280, and BERT's, ViT's and SmolLM2's less.

@@ -19,7 +19,7 @@ import numpy as np
 
 from mpc_approx.compiler import clear
 from mpc_approx.compiler.graph import Node
-from mpc_approx.compiler.hoist import _name as digest
+from mpc_approx.compiler.hoist import name_of
 from mpc_approx.compiler.patterns import either, kernel, moved, op, var
 from mpc_approx.kernels.matmul import Matmul
 from mpc_approx.kernels.normalization import Normalize
@@ -61,7 +61,7 @@ class Features:
             spectral_norm = np.abs(self.gain[chosen]).max()
         else:
             rows = self.gain[chosen, None] * self.matrix[chosen]
-            spectral_norm = math.sqrt(np.linalg.eigvalsh(rows @ rows.T)[-1]) if np.isfinite(rows).all() else math.inf
+            spectral_norm = math.sqrt(np.linalg.eigvalsh(rows @ rows.T)[-1]) if np.isfinite(rows).all() else math.nan
         return float(_MARGIN * math.sqrt(self.width) * spectral_norm + np.linalg.norm(self.offset[chosen]))
 
 
@@ -201,7 +201,7 @@ def _with_known(form: Affine, operation: str, known: Node) -> Affine | None:
             return dataclasses.replace(before, gain=before.gain * numbers, offset=before.offset * numbers)
         return dataclasses.replace(before, offset=before.offset + (numbers if operation == "add" else -numbers))
 
-    key = *form.key, operation, digest(known), place_of_feature.tobytes()
+    key = *form.key, operation, name_of(known), place_of_feature.tobytes()
     return dataclasses.replace(form, evaluate=evaluate, key=key)
 
 
@@ -222,7 +222,7 @@ def _dense(form: Affine, node: Node) -> Affine | None:
         scaled = matrix if np.all(before.gain == 1) else matrix * before.gain.astype(matrix.dtype)
         return Features(before.width, scaled, np.ones(count), matrix @ before.offset.astype(matrix.dtype))
 
-    key = *form.key, digest(weight), weight_summed[0]
+    key = *form.key, name_of(weight), weight_summed[0]
     return Affine(*_rows_of_features(node.shape, len(x.shape) - 1), count, evaluate, key, is_mixed=True)
 
 

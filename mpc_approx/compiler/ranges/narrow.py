@@ -18,7 +18,7 @@ from mpc_approx.compiler.graph import Builder, Graph, Node
 from mpc_approx.compiler.passes.simplify import unbroadcast
 from mpc_approx.compiler.patterns import op, var
 from mpc_approx.compiler.ranges.affine import Analysis, Bound, Values
-from mpc_approx.errors import RangeError
+from mpc_approx.errors import RangeError, UsageError
 from mpc_approx.kernels import attention
 from mpc_approx.kernels.activation import Activation
 from mpc_approx.kernels.matmul import Matmul
@@ -51,7 +51,11 @@ class Premise:
 
     def prove(self, values: Values) -> None:
         """Raises unless the weights meet it. The message holds no number that comes from them."""
-        if not self.bound.compute(values) <= self.limit:
+        with np.errstate(all="ignore"):
+            bound = self.bound.compute(values)
+        if np.isnan(bound):
+            raise UsageError("The weights hold NaN, which SPU would turn into 0. `mpc-approx check` names the layer.")
+        if bound > self.limit:
             raise RangeError(self.what, self.layer)
 
 
