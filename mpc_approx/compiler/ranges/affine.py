@@ -14,13 +14,14 @@ import functools
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from mpc_approx.compiler import clear
 from mpc_approx.compiler.graph import Node
 from mpc_approx.compiler.hoist import name_of
-from mpc_approx.compiler.patterns import either, kernel, moved, op, var
+from mpc_approx.compiler.patterns import moved, op, scalar, var
 from mpc_approx.kernels.matmul import Matmul
 from mpc_approx.kernels.normalization import Normalize
 from mpc_approx.kernels.products import Scale
@@ -104,6 +105,11 @@ class Analysis:
 
     def score_bound(self, node: Node) -> Bound | None:
         """The same for a product of queries and keys: the product of their lengths, in the head where it is largest."""
+        if node.op in clear.MOVES:
+            return self.score_bound(node.inputs[0])
+        if scaled := _scaling(node):
+            inner, factor = self.score_bound(scaled.x), abs(scaled.factor)
+            return inner and Bound((inner.key, factor), lambda values: factor * inner.compute(values))
         if not isinstance(node.kernel, Matmul) or node.kernel.order_only:
             return None
         sides = []
@@ -137,9 +143,9 @@ class Analysis:
         for found in _ROTARY.matches(node):
             if (form := self.affine(found.x)) and (turned := _rotated(form, **vars(found))):
                 return turned
-        if found := _SCALED.match(node):
-            form = self.affine(found.x)
-            return form and _scaled(form, node.kernel.factor if node.kernel else -1)
+        if scaled := _scaling(node):
+            form = self.affine(scaled.x)
+            return form and _scaled(form, scaled.factor)
         for found in _WITH_KNOWN.matches(node):
             if (form := self.affine(found.x)) and found.x.shape == node.shape:
                 return _with_known(form, node.op, found.known)
@@ -151,10 +157,24 @@ def _is_known(node: Node) -> bool:
 
 
 _X = var("x", role="activation")
-_SCALED = either(op("neg", _X), kernel(Scale, _X))
 _WITH_KNOWN = op(("add", "sub", "mul"), _X, var("known").where(_is_known))
 _SWAPPED_HALVES = op("concatenate", op("neg", op("slice", _X, name="second")), op("slice", _X, name="first"))
 _ROTARY = _X * moved(var(role="constant")).named("cos") + _SWAPPED_HALVES * moved(var(role="constant")).named("sin")
+
+
+class _Scaling(NamedTuple):
+    x: Node
+    factor: float
+
+
+def _scaling(node: Node) -> _Scaling | None:
+    """The node as another one of its shape times a number."""
+    if isinstance(node.kernel, Scale):
+        return _Scaling(node.inputs[0], node.kernel.factor)
+    if node.op == "neg":
+        return _Scaling(node.inputs[0], -1)
+    found = (_X * scalar("factor")).match(node)
+    return _Scaling(found.x, found.factor) if found and found.x.shape == node.shape else None
 
 
 def _rows_of_features(shape: tuple[int, ...], outer: int) -> tuple[np.ndarray, np.ndarray]:
@@ -185,8 +205,6 @@ def _scaled(form: Affine, factor: float) -> Affine:
 
 def _with_known(form: Affine, operation: str, known: Node) -> Affine | None:
     """A scale or a bias, which must give each feature one number in all rows."""
-    if operation == "mul" and known.scalar is not None:
-        return _scaled(form, known.scalar)
     while known.op == "broadcast_in_dim":
         known = known.inputs[0]
     features, places = np.broadcast_arrays(compact(form.features), np.arange(known.size).reshape(known.shape))
