@@ -30,38 +30,33 @@ BUDGETS = {
     "sigmoid": (6e-3, 1e-3, 1e-4),
     "tanh": (1e-2, 1.5e-3, 1.5e-4),
     "erf": (6e-3, 4.9e-4, 1e-4),
-    "softplus": (1e-2, 1e-3, 1e-4),
+    "softplus": (1e-2, 7.3e-4, 1e-4),
     "log_sigmoid": (1e-2, 1e-3, 5e-4),
     "elu": (5e-3, 1e-3, 1e-4),
-    "exp": (2e-2, 2e-3, 5e-4),
 }
-# These fade to 0, where their leading digits still matter. So their errors are relative to max(|f(x)|, floor).
-FLOORS = {"exp": 0.03, "log_sigmoid": 0.03}
-# These have no fit for their slope, which follows from their value.
-_SLOPE_FROM_VALUE = ("exp", "elu")
+# This fades to 0, where its leading digits still matter. So its error is relative to max(|f(x)|, floor).
+FLOORS = {"log_sigmoid": 0.03}
 # To hold under packed comparisons, these would lose accuracy that is promised, or cost more than packing saves.
 _NOT_BLURRED = (("tanh", "precise"), ("elu", "precise"))
 GRADIENT_BUDGET = 2e-3
-# The errors of the top entry and of the others add up, to at most one and a half times these.
-SOFTMAX_BUDGETS = (6.6e-3, 6.6e-4, 2.5e-4)
+# The errors of the top entry and of the others add up, to about 1.3 times these.
+SOFTMAX_BUDGETS = (7.2e-3, 6.6e-4, 2.5e-4)
 # With packed comparisons, softmax subtracts a maximum that is up to this much too small, and clips this much early.
 _SOFTMAX_SLACK = 0.5
-EXP_LIMIT = 16  # e^16 is within a factor 8 of the largest product that the default ring holds.
 
 # What a transformer feeds its GELU: mostly small negative values.
 _TYPICAL_INPUTS = stats.norm(-0.8, 0.9).ppf(np.linspace(0.0002, 0.9998, 5000))
 
 
 def _activation(name: str, preset: str, budget: float) -> Piecewise:
-    domain = (-math.inf, EXP_LIMIT) if name == "exp" else EVERYWHERE
-    target = fitting.as_target(FUNCTIONS[name], domain, budget, FLOORS.get(name), Format())
+    target = fitting.as_target(FUNCTIONS[name], EVERYWHERE, budget, FLOORS.get(name), Format())
     return _search(
         dataclasses.replace(
             target,
             samples=fitting.summarize(_TYPICAL_INPUTS, target) if "gelu" in name else None,
             limits=LIMITS.get(name, EVERYWHERE),
-            keeps_zero=target.keeps_zero or name == "elu",
-            blurred=name != "exp" and (name, preset) not in _NOT_BLURRED,
+            keeps_zero=target.keeps_zero or name == "elu",  # With a break at 0, it can be scaled for any alpha.
+            blurred=(name, preset) not in _NOT_BLURRED,
         )
     )
 
@@ -108,7 +103,7 @@ def derivations() -> dict[str, Callable[[], Piecewise]]:
     for name, budgets in BUDGETS.items():
         for preset, budget in zip(catalogue.PRESETS, budgets, strict=True):
             table[f"{name}/{preset}"] = partial(_activation, name, preset, budget)
-        if name not in _SLOPE_FROM_VALUE:
+        if name != "elu":  # Its slope follows from its value.
             table[f"{name}/gradient"] = partial(_gradient, name)
     for preset, budget in zip(catalogue.PRESETS, SOFTMAX_BUDGETS, strict=True):
         for row in catalogue.SOFTMAX_ROWS:

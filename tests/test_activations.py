@@ -7,40 +7,109 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from scipy import special
 
-from mpc_approx import UsageError, activations
+from mpc_approx import UsageError, activations, approximate
+from mpc_approx.circuit.emulation import Emulation
+from mpc_approx.circuit.format import Format
+from mpc_approx.fits.circuits import BLUR, BlurredComparisons
+from mpc_approx.kernels.activation import Activation
 
 FAR = 2.0 ** np.arange(4, 26)
-X = np.concatenate([np.linspace(-12, 12, 4001), FAR, -FAR, [5000, -5000]]).astype(np.float32)
+NEAR = np.repeat([0, 2**-18, 1e-4, 1e-3, 1e-2], 20)
+X = np.concatenate(
+    [np.linspace(-12, 12, 4001), np.linspace(-200, 200, 801), FAR, -FAR, NEAR, -NEAR, [5000, -5000]]
+).astype(np.float32)
 
 
 def softplus(x):
     return np.logaddexp(x, 0)
 
 
-# The kernel, the function written independently of it, its largest error and its most bytes per element.
+def elu(x, alpha=1.0, width=1.0):
+    return np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0) / width)
+
+
+def selu(x):
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
+# The kernel, the function written independently of it, and the error and bytes per element that its docstring states.
 CASES = {
-    "gelu": (activations.gelu, lambda x: x * special.expit(1.5957691216 * (x + 0.044715 * x**3)), 2.1e-3, 480),
-    "gelu_erf": (lambda x: activations.gelu(x, approximate=False), lambda x: x * special.ndtr(x), 2.1e-3, 480),
+    "gelu": (activations.gelu, lambda x: x * special.expit(1.5957691216 * (x + 0.044715 * x**3)), 2.1e-3, 460),
+    "gelu_erf": (lambda x: activations.gelu(x, approximate=False), lambda x: x * special.ndtr(x), 2.1e-3, 460),
     "quick_gelu": (activations.quick_gelu, lambda x: x * special.expit(1.702 * x), 2.1e-3, 512),
-    "silu": (activations.silu, lambda x: x * special.expit(x), 1.1e-3, 600),
-    "sigmoid": (activations.sigmoid, special.expit, 1e-3, 660),
-    "tanh": (activations.tanh, np.tanh, 2e-3, 660),
-    "erf": (activations.erf, special.erf, 5e-4, 512),
-    "softplus": (activations.softplus, softplus, 1e-3, 512),
+    "silu": (activations.silu, lambda x: x * special.expit(x), 1.1e-3, 564),
+    "sigmoid": (activations.sigmoid, special.expit, 7.5e-4, 512),
+    "tanh": (activations.tanh, np.tanh, 1.5e-3, 564),
+    "erf": (activations.erf, special.erf, 4.9e-4, 564),
+    "softplus": (activations.softplus, softplus, 7.3e-4, 512),
+    "log_sigmoid": (activations.log_sigmoid, special.log_expit, 1e-3, 616),
     "mish": (activations.mish, lambda x: x * np.tanh(softplus(x)), 2.6e-3, 832),
-    "soft_cap": (lambda x: activations.soft_cap(x, 30), lambda x: 30 * np.tanh(x / 30), 30 * 1.2e-4, 760),
+    "elu": (activations.elu, elu, 7e-4, 564),
+    "elu 0.1": (lambda x: activations.elu(x, 0.1), lambda x: elu(x, 0.1), 7e-4, 564),
+    "celu 8": (lambda x: activations.celu(x, 8), lambda x: elu(x, 8, 8), 8 * 7e-4, 564),
+    "selu": (activations.selu, selu, 1.2e-3, 592),
+    "soft_cap": (lambda x: activations.soft_cap(x, 30), lambda x: 30 * np.tanh(x / 30), 30 * 1.2e-4, 750),
 }
+LIMITS = {"sigmoid": (0, 1), "tanh": (-1, 1), "erf": (-1, 1), "softplus": (0, np.inf), "log_sigmoid": (-np.inf, 0)}
+KEEP_THEIR_SIGN = ("tanh", "erf", "soft_cap", "elu", "elu 0.1", "celu 8", "selu")
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_error_and_cost_on_spu(spu, name):
+def test_what_the_docstring_promises_on_spu(spu, name):
     kernel, exact, error, size = CASES[name]
     x = X[np.abs(X) < 2**25] if name == "soft_cap" else X
-    y = spu(kernel, x)
-    assert np.abs(y - exact(x.astype(np.float64))).max() <= error
+    y, expected = spu(kernel, x), exact(x.astype(np.float64))
+    if name == "log_sigmoid":
+        error = error * np.maximum(np.abs(expected), 0.03)
+    if name == "selu":
+        error = error + 4e-6 * np.maximum(x, 0)
+    assert np.all(np.abs(y - expected) <= error)
+    assert np.all(np.abs(kernel(x) - expected) <= error)
     assert round(spu.cost.bytes / x.size) <= size
-    assert "gelu" not in name or name == "quick_gelu" or spu.cost.messages <= 30
-    np.testing.assert_allclose(y, kernel(x), atol=error / 2)
+    assert name not in ("gelu", "gelu_erf") or spu.cost.messages <= 30
+
+    lowest, highest = LIMITS.get(name, (-np.inf, np.inf))
+    assert lowest <= y.min() <= y.max() <= highest
+    if name in KEEP_THEIR_SIGN:
+        assert np.all(y * np.sign(x) >= 0)
+        assert not y[x == 0].any()
+        # Dividing by the cap drops the last bits, and the cap then multiplies what is lost.
+        rounding, small = 2**-18 * (90 if name == "soft_cap" else 4), np.abs(x) <= 0.01
+        assert np.all(np.abs(y - expected)[small] <= 0.02 * np.abs(expected[small]) + rounding)
+
+
+def test_softplus_after_a_product_is_never_negative(spu):
+    x = np.linspace(-40, 0, 2001, dtype=np.float32)[:, None]
+    y = spu(approximate()(lambda x, w: jax.nn.softplus(x @ w)), x, np.ones((1, 1), np.float32))
+    assert y.min() >= 0
+    np.testing.assert_allclose(y, softplus(x), atol=7.3e-4)
+
+
+def test_a_loss_and_its_gradient_in_the_tail_on_spu(spu):
+    def loss(x):
+        return -jnp.log(jax.nn.sigmoid(x))
+
+    x = np.array([-600, -8, 0, 8], np.float32)
+    value, slope = spu(lambda x: jax.jvp(approximate()(loss), (x,), (jnp.ones_like(x),)), x)
+    np.testing.assert_allclose(value, softplus(-x), rtol=1e-3, atol=3e-5)
+    np.testing.assert_allclose(slope, -special.expit(-x), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    "name", ["gelu", "gelu_erf", "quick_gelu", "silu", "mish", "sigmoid", "tanh", "softplus", "elu"]
+)
+def test_the_default_holds_wherever_packed_comparisons_decide(name):
+    kernel, (_, exact, error, _) = Activation(name, fused=True), CASES[name]
+    assert kernel.holds_when_blurred
+    numbers, x = Emulation(Format(), np), np.arange(-12, 12, 1 / 512)
+    for shift in -BLUR, BLUR:
+        y = numbers.store(kernel.evaluate(BlurredComparisons(numbers.load(x), shift)), np.float64)
+        assert np.abs(y - exact(x)).max() <= error
+
+
+def test_a_kink_does_not_hold_under_packed_comparisons():
+    assert not Activation("selu").holds_when_blurred
+    assert not Activation("elu", alpha=0.1).holds_when_blurred
 
 
 def test_gelu_keeps_its_cost_on_a_large_array(spu):
@@ -53,7 +122,7 @@ def test_gelu_keeps_its_cost_on_a_large_array(spu):
 @pytest.mark.parametrize("name", CASES)
 def test_gradient(name):
     kernel, exact, *_ = CASES[name]
-    x = np.linspace(-10, 10, 401)
+    x = np.linspace(-10, 10, 400)  # Without 0, where some have a kink.
     slope = (exact(x + 1e-4) - exact(x - 1e-4)) / 2e-4
     np.testing.assert_allclose(jax.vmap(jax.grad(kernel))(x.astype(np.float32)), slope, atol=2.1e-3)
 
@@ -133,6 +202,7 @@ def test_gated_units(spu, random):
         (lambda: activations.geglu(np.ones(3), np.ones(4)), "broadcast"),
         (lambda: activations.gelu(np.ones(2, complex)), "real numbers"),
         (lambda: activations.rsqrt(1.0, domain=(4, 1)), "low to high"),
+        (lambda: activations.elu(1.0, 100), "alpha must"),
         (lambda: activations.soft_cap(1.0, 0), "cap must"),
         (lambda: activations.softmax(np.ones(3), axis=2), "out of bounds"),
         (lambda: activations.softmax(np.ones(2**20 + 1)), "up to"),

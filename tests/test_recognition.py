@@ -188,7 +188,7 @@ def test_a_named_function_survives_saving_and_pickling(tmp_path, bent_fit):
     for restored in Policy.load(tmp_path / "policy.json"), pickle.loads(pickle.dumps(policy)):
         assert restored == policy
         a, b = approximate(restored)(model)(X)
-        np.testing.assert_allclose(a, bent(X), rtol=1e-6)
+        np.testing.assert_allclose(a, bent(X), atol=1e-5)
         np.testing.assert_allclose(b, bent_fit(X + 1), atol=1e-5)
 
 

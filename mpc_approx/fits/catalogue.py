@@ -36,8 +36,7 @@ def entry(key: str) -> Piecewise:
 
 @functools.cache
 def activation(name: str, preset: str) -> Piecewise:
-    fit = entry(f"{name}/{preset}")
-    return dataclasses.replace(fit, gradient=fit if name == "exp" else entry(f"{name}/gradient"))
+    return dataclasses.replace(entry(f"{name}/{preset}"), gradient=entry(f"{name}/gradient"))
 
 
 @functools.lru_cache(maxsize=256)

@@ -28,7 +28,7 @@ Choice = str | Piecewise
 Function = str | Callable[[Array], Array]
 
 ACTIVATIONS = (*(name for name in FUNCTIONS if name != "gelu_erf"), "soft_cap")
-_ARITHMETIC = ("divide", "sqrt", "rsqrt", "log", "expm1", "pow")
+_ARITHMETIC = ("divide", "sqrt", "rsqrt", "log", "expm1", "pow", "sin", "cos")
 _ROWWISE = ("softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "norm", "argmax", "top_k")
 _INDEXING = ("embed", "one_hot", "take_along_axis", "scatter")
 REPLACEABLE = (*ACTIVATIONS, *_ARITHMETIC, *_ROWWISE, *_INDEXING)

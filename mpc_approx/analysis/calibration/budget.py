@@ -34,8 +34,8 @@ from mpc_approx.policy.rules import Choice, Function, Policy
 _BUDGETS = (0.7, 1, 1.5, 2, 2.5)
 # A pass that keeps only the last token prunes the last layer, and with it part of what its softmax would save.
 _SPENT_SHARE = 0.9
-# The first two promise relative errors. One rule could not tell apart the alphas of the others.
-_LEFT_ALONE = ("exp", "log_sigmoid", "elu", "celu")
+# The first promises a relative error. One rule could not tell apart the alphas of the others.
+_LEFT_ALONE = ("log_sigmoid", "elu", "celu")
 
 
 @dataclass(frozen=True)
