@@ -264,6 +264,20 @@ def test_a_closed_over_array_is_a_weight_for_prepare_and_a_fault_for_approximate
     assert causes(check(project, None, X, under="approximate")) == ["cannot-run"]
 
 
+def test_weights_too_large_for_the_narrow_circuits(tmp_path, cli):
+    def enlarge(weights):
+        weights["transformer"]["h"]["0"]["mlp"]["c_fc"]["kernel"] *= 1e4
+
+    folder = models_for_tests.save(tmp_path, edit=enlarge, num_hidden_layers=1)
+    model = mpc_approx.load(folder)
+    (fault,) = check(model.logits, model.weights, IDS, logits=True).faults
+    assert (fault.cause, "wide=True" in fault.remedy) == ("cannot-run", True)
+    (tmp_path / "text.txt").write_text("w1 w2 w3 " * 8)
+    out = cli("check", "--text", tmp_path / "text.txt", "--model", folder, "--half", "--json")[1]
+    assert json.loads(out)["recipe"] == "default with wide circuits"
+    assert "fixed point" in json.loads(out)["stages"]
+
+
 def test_an_operation_that_the_emulator_lacks_goes_to_spu():
     result = check(lambda _, x: jnp.tan(x), None, X, policy="stock")
     assert [(fault.cause, fault.operation) for fault in result.faults] == [("cannot-run", "tan")]

@@ -90,6 +90,15 @@ def test_approximate_pays_for_what_prepare_does_in_the_clear(traffic):
     assert_close(wrapped.total, traffic(mpc_approx.approximate()(function), x, x))
 
 
+def test_a_slow_network_trades_bytes_for_messages(cli, tiny_gpt2):
+    local, wan = (
+        json.loads(cli("profile", "--model", tiny_gpt2, "--length", 6, "--json", "--network", name)[1])
+        for name in ("local", "wan")
+    )
+    assert wan["patched"]["total"]["messages"] < local["patched"]["total"]["messages"]
+    assert wan["baseline"]["total"] == local["baseline"]["total"]
+
+
 def test_measuring_by_layer(cli, tiny_gpt2, tmp_path):
     estimated, measured = (
         json.loads(cli("profile", "--model", tiny_gpt2, "--length", 6, "--json", *options)[1])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpc_approx.circuit.cost import NETWORKS, Cost
+from mpc_approx.circuit.cost import NETWORKS, Cost, Network
 from mpc_approx.circuit.format import Format
 from mpc_approx.compiler import estimate
 from mpc_approx.compiler.audit import HAZARDS, describe_hazard
@@ -78,6 +78,7 @@ def profile(
     policy: Policy | str | None = None,
     baseline: Policy | str = "stock",
     under: Under = "prepare",
+    network: Network | str | None = None,
     measure: bool = False,
     public: Collection[int] = (),
     ring_bits: int = 64,
@@ -90,11 +91,14 @@ def profile(
       policy: a `Policy`, a preset, a saved policy's path, or one of the recipes "stock", "tutorial", "puma", "best".
       baseline: what to compare with, in the same forms.
       under: how you will run it, "prepare" or "approximate".
+      network: the one to choose circuits for, such as "wan". The default is the policy's own.
       measure: run on SPU, with zeros for data, instead of estimating.
       ring_bits, fraction_bits: SPU's number format.
     """
     model = trace_model(function, weights, inputs, public, under=under)
     recipes = [as_recipe(each, Format(ring_bits, fraction_bits)) for each in (baseline, policy)]
+    if network is not None:
+        recipes = [dataclasses.replace(each, policy=each.policy.on_network(network)) for each in recipes]
     return Profile(measure, *(_costs(model, recipe, measure) for recipe in recipes))
 
 
@@ -213,6 +217,7 @@ def profile_model(
     policy: Policy | str | None = None,
     baseline: Policy | str = "stock",
     under: Under = "prepare",
+    network: Network | str | None = None,
     measure: bool = False,
     ring_bits: int = 64,
     fraction_bits: int = 0,
@@ -233,6 +238,7 @@ def profile_model(
         policy=policy,
         baseline=baseline,
         under=under,
+        network=network,
         measure=measure,
         ring_bits=ring_bits,
         fraction_bits=fraction_bits,

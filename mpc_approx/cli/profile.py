@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--baseline", default="stock", help="what to compare with, in the forms of --policy (default: stock)"
     )
+    parser.add_argument("--network", help="choose circuits for this network: local, lan, wan, or as in 25ms,1Gbit")
     parser.add_argument("--measure", action="store_true", help="run on SPU instead of estimating")
     common.add_report(parser)
 
@@ -36,6 +37,7 @@ def run(options: argparse.Namespace) -> None:
         policy=options.policy,
         baseline=options.baseline,
         under=options.under,
+        network=options.network,
         measure=options.measure,
         ring_bits=options.ring_bits,
         fraction_bits=options.fraction_bits,

@@ -7,8 +7,6 @@ import tempfile
 from pathlib import Path
 from typing import Any, TypeVar
 
-import pydantic
-
 from mpc_approx.errors import UsageError
 
 T = TypeVar("T")
@@ -102,6 +100,8 @@ def write_bytes(path: PathLike, content: bytes, *, private: bool = False) -> Non
 
 def validate(kind: type[T], data: object, what: str) -> T:
     """Builds the dataclass `kind` from JSON text or parsed data, or names the first field that is wrong."""
+    import pydantic  # It is slow to load, and the kernels' users need no file.
+
     adapter = pydantic.TypeAdapter(kind)
     try:
         return adapter.validate_json(data) if isinstance(data, str) else adapter.validate_python(data)

@@ -130,6 +130,7 @@ class Examination(contextlib.ExitStack):
 
     Attributes:
       runs: by name, each stage after plain JAX. There is none if the program is refused.
+      refusal: why it is refused, if it is.
     """
 
     def __init__(self, subject: Subject, extra: ExtraStages) -> None:
@@ -140,12 +141,12 @@ class Examination(contextlib.ExitStack):
             require_choice("half-precision dtype", dtype, ("float16", "bfloat16"))
         self.subject = subject
         self.runs: dict[str, Run] = {}
-        self._refusal: Exception | None = None
+        self.refusal: Exception | None = None
         try:
             self._stages = stages = Stages(subject)
             stages.operands(subject.inputs)
         except _REFUSALS as error:
-            self._refusal = error
+            self.refusal = error
             return
         self.runs = {dtype: stages.half(dtype, blocks) for dtype in half}
         self.runs |= {"approximations": stages.approximated, EMULATION: stages.emulated}
@@ -167,8 +168,8 @@ class Examination(contextlib.ExitStack):
         if expected is not None:
             result = dataclasses.replace(result, reference=reference)
         found = result.faults
-        if self._refusal:
-            return dataclasses.replace(result, faults=found or [faults.refusal(self._refusal)])
+        if self.refusal:
+            return dataclasses.replace(result, faults=found or [faults.refusal(self.refusal)])
 
         stages, watch = self._stages, LayerWatch(subject.recipe.settings)
         stages.traced(subject.inputs, watch.exact)

@@ -13,7 +13,7 @@ import numpy as np
 
 from mpc_approx import _compat
 from mpc_approx.compiler.graph import Graph, Node
-from mpc_approx.errors import UnsupportedError
+from mpc_approx.errors import RangeError, UnsupportedError
 from mpc_approx.fits.piecewise import Piecewise
 from mpc_approx.policy.ledger import Ledger
 from mpc_approx.support.arrays import is_array, numbers_as_arrays
@@ -42,7 +42,8 @@ def refusal(error: Exception) -> Fault:
         what = f"The function cannot be traced. {str(error).splitlines()[0]}"
         return Fault("cannot-run", "", "", None, what, "Write it so that jax.jit accepts it: SPU cannot read a secret.")
     what, _, remedy = str(error).partition(". ")
-    return Fault("cannot-run", "", "", None, what.rstrip(".") + ".", remedy or "Write the function without that.")
+    layer = error.layer if isinstance(error, RangeError) else ""
+    return Fault("cannot-run", layer, "", None, what.rstrip(".") + ".", remedy or "Write the function without that.")
 
 
 def non_finite_arguments(graph: Graph, weight_count: int, weights: Any, inputs: Any) -> Iterator[Fault]:

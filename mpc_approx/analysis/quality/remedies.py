@@ -38,12 +38,18 @@ def with_tried_remedy(fault: Fault, stages: Stages, measure: Callable[[list[np.n
     return fault
 
 
+def _on_same_circuits(policy: Policy, current: Policy) -> Policy:
+    policy = policy.on_network(current.network)
+    return policy.widened() if current.wide else policy
+
+
 def _trials(fault: Fault, stages: Stages) -> Iterator[_Trial]:
     """The cheapest to run on SPU come first. None is the setting in use."""
     subject = stages.subject
     recipe, format = subject.recipe, subject.recipe.settings.format
 
     def with_policy(advice: str, policy: Policy) -> Iterator[_Trial]:
+        policy = _on_same_circuits(policy, recipe.policy)
         if policy != recipe.policy:
             yield _Trial(advice, dataclasses.replace(subject, recipe=as_recipe(policy, format)))
 
@@ -60,7 +66,7 @@ def _trials(fault: Fault, stages: Stages) -> Iterator[_Trial]:
         advice = "Use prepare(), which computes in the clear what depends on the weights alone"
         yield _Trial(advice, dataclasses.replace(subject, under="prepare"))
     if fault.cause not in _OF_THE_FORMAT:
-        precise = Policy("precise")
+        precise = _on_same_circuits(Policy("precise"), recipe.policy)
         if recipe.policy != precise:
             if not recipe.settings.baseline:
                 yield from with_policy("Use the default policy", Policy())

@@ -89,7 +89,9 @@ class Stages:
 
     @functools.cached_property
     def shared(self) -> list[np.ndarray]:
-        return [self._shareable(x) for x in self.program.shared_values(self.subject.weights)]
+        values = [self._shareable(x) for x in self.program.shared_values(self.subject.weights)]
+        self.program.prove(self.subject.weights)
+        return values
 
     def operands(self, inputs: Inputs) -> list[np.ndarray]:
         """The operands of the program's graph. Raises what sharing them would raise."""
