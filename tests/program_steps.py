@@ -541,6 +541,25 @@ def cosine(draw):
 
 
 @ending
+def transformer_layer(draw):
+    """It is large enough for the narrow circuits, which rest on ranges that follow from the weights."""
+    length, fill, attends = 60, draw.choice(*MASKS), draw.choice(False, True)
+    positions = draw.weight(draw.floats((length, draw.columns), 1))
+    query, key, value = (draw.weight(draw.floats(draw.square, draw.choice(0.3, 1))) for _ in range(3))
+    normalize = whole(lambda x: flax.linen.LayerNorm(use_bias=False, use_scale=False).apply({}, x), 2e-3, **NORM)
+    activation = whole(draw.choice(lambda x: nn.gelu(x), nn.silu), **ACTIVATION)
+    weigh = whole(lambda s: nn.softmax(jnp.where(jnp.tri(length, dtype=bool), s, fill)), **SOFTMAX)
+
+    def function(x, a):
+        h = normalize(jnp.tile(x, (length // draw.rows, 1)) + a[positions])
+        if attends:
+            return h + weigh((h @ a[query]) @ (h @ a[key]).T / 2) @ (h @ a[value])
+        return h + activation(h @ a[query]) @ a[value]
+
+    return function
+
+
+@ending
 def optimizer_step(draw):
     history = draw.secret(np.abs(draw.floats(draw.shape, draw.choice(1e-3, 1))))
     return lambda x, a: -1e-2 * x / (jnp.sqrt(0.9 * a[history] + 0.1 * x * x) + 1e-8)
