@@ -2,6 +2,7 @@
 
 import inspect
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from jax import lax, nn
 
 import mpc_approx
 from mpc_approx import Policy
+from mpc_approx.analysis.quality.emulator import Emulator
+from mpc_approx.circuit.settings import SpuSettings
 from mpc_approx.compiler import pipeline
 from mpc_approx.compiler.program import trace_model
 from mpc_approx.errors import UnsupportedError
@@ -206,3 +209,66 @@ def test_masks_that_spu_cannot_tell_apart_are_refused():
 
     with pytest.raises(UnsupportedError, match="one value for all masks"):
         mpc_approx.prepare(function, None, X)
+
+
+BIGS = -np.inf, LOWEST, -1e30, -1e12, -1e9, -1e6
+
+
+def random_masked_program(seed):
+    """A masked array, some steps that keep masks, and a use. No mask hides the second column, so no row is empty."""
+    random = np.random.default_rng(seed)
+
+    def pick(*options):
+        return options[random.integers(len(options))]
+
+    def masking():
+        big, hidden = pick(*BIGS), (random.random(X.shape) < 0.4) & (np.arange(4) != 1)
+        finite = max(big, LOWEST)
+        return pick(
+            lambda y, a: y + np.where(hidden, big, 0).astype(np.float32),
+            lambda y, a: jnp.where(a["shown"], y, big),
+            lambda y, a: y.at[np.nonzero(hidden)].set(big),
+            lambda y, a: y + (1 - a["shown"].astype(np.float32)) * finite,
+            lambda y, a: y - jnp.where(a["shown"], 0, -big),
+            lambda y, a: y + a["mask"],
+        )
+
+    def step():
+        factor = pick(0.01, 0.3, 1 / 0.7, 3, 40.5)
+        return pick(
+            masking(),
+            masking(),
+            lambda y, a: y * factor,
+            lambda y, a: y / np.array([[factor], [2]], np.float32),
+            lambda y, a: y / a["temperature"],
+            lambda y, a: y * a["temperature"],
+            lambda y, a: y - y.max(-1, keepdims=True),
+            lambda y, a: jnp.maximum(y, LOWEST),
+            lambda y, a: -(-y + 1),
+            lambda y, a: jnp.concatenate([y[1:], y[:1]]) + y,
+            lambda y, a: jnp.pad(y, [(0, 0), (0, 1)], constant_values=-np.inf)[:, :4],
+        )
+
+    steps = [masking(), *(step() for _ in range(random.integers(5)))]
+    use = pick(lambda y: y.max(-1), lambda y: nn.logsumexp(y, -1), lambda y: jnp.argmax(y, -1), lambda y: y.max(-1) > 1)
+
+    def function(_, arguments):
+        y = arguments["x"]
+        for each in steps:
+            y = each(y, arguments)
+        return use(y)
+
+    shown = SHOWN | (np.arange(4) == 1)
+    mask = np.where(shown[::-1], 0, pick(*BIGS)).astype(np.float32)
+    x = random.normal(size=X.shape).astype(np.float32)
+    return function, {"x": x, "shown": shown, "mask": mask, "temperature": np.float32(pick(0.25, 0.5, 4))}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs_with_masks_in_emulation(seed):
+    function, arguments = random_masked_program(seed)
+    model = trace_model(function, None, (arguments,), under="approximate")
+    graph = pipeline.optimize(model.graph, Ledger(Policy()))
+    (got,) = Emulator(graph, SpuSettings()).run(model.operands(None, (arguments,)))
+    expected = np.asarray(function(None, jax.tree.map(jnp.asarray, arguments)), np.float64)
+    np.testing.assert_allclose(got, expected, atol=0.02, rtol=2e-3)

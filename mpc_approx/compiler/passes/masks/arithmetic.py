@@ -117,11 +117,12 @@ class _Carrier:
 
     def _pairwise(self, function: str, first: Node, second: Node) -> list[Level]:
         combine = _PAIRWISE[function]
-        levels = [
-            Level(combine(a.true, b.true), combine(a.held, b.held), a.suspected or b.suspected)
-            for a, b in itertools.product([ORDINARY, *self.masks.of(first)], [ORDINARY, *self.masks.of(second)])
-        ]
-        return [level for level in levels if not np.isnan(level.true)]
+        levels = []
+        for a, b in itertools.product([ORDINARY, *self.masks.of(first)], [ORDINARY, *self.masks.of(second)]):
+            # Masks that cancel leave no level of their own: either one of them prevails, or the result is ordinary.
+            if abs(combine(a.held, b.held)) >= max(abs(a.held), abs(b.held)) or function in ("max", "min"):
+                levels.append(Level(combine(a.true, b.true), combine(a.held, b.held), a.suspected or b.suspected))
+        return levels
 
     def _sum_along_axes(self, root: Node, x: Node) -> Node:
         terms = x.shape[root.params["axis"]] if root.op == "cumsum" else x.size // max(root.size, 1)

@@ -24,6 +24,8 @@ ROOMY = 2.0**40
 LARGE = 2.0**13
 
 _MAX_LEVELS = 32
+# A mask that factors have brought below this could be taken for an ordinary value, so it is not given back its own.
+_SMALLEST_STAND_IN = 2.0**23
 # Levels that lie closer in the ring than this share of their size cannot be told apart.
 _SEPARATION = 2.0**-10
 # These cost the same whatever their constants are, so a mask behind them can be changed where it is written.
@@ -82,9 +84,10 @@ class Masks:
         return self._is_transparent(node) and all(self.is_free_to_shrink(x) for x in node.inputs if self.of(x))
 
     def _is_transparent(self, node: Node) -> bool:
-        if node.op in ("add", "sub"):
-            return not all(map(self.of, node.inputs))
-        return node.op in _TRANSPARENT
+        """Whether the node only hands on its operands' masks."""
+        adds_to_one_mask = node.op in ("add", "sub") and not all(map(self.of, node.inputs))
+        hands_on = node.op in _TRANSPARENT or adds_to_one_mask or (node.op == "gather" and node.is_weight)
+        return hands_on and self.of(node) <= set(self.passed_on(node.op, node.inputs))
 
     def _with_constants_shrunk(self, node: Node) -> Node:
         """This parts the masks that would saturate alike, as far as we can reach them."""
@@ -103,7 +106,7 @@ class Masks:
         if node.is_constant:
             return self._shrunk_constant(node, limit)
         # A weight is shrunk before it is cut or read to the input's length, so that all lengths share it.
-        if self.is_free_to_shrink(node) and (self._is_transparent(node) or node.op == "gather"):
+        if self.is_free_to_shrink(node) and self._is_transparent(node):
             operands = [self.shrunk(x, limit) for x in node.inputs]
             return self.note(self.builder.with_inputs(node, operands), self.passed_on(node.op, operands))
         clamped = node
@@ -141,7 +144,13 @@ class Masks:
         # Masks that SPU would encode alike are set together, to the mildest of them.
         stand_ins = sorted(filter(_is_stand_in, self.of(node)), key=lambda level: -abs(level.true))
         for encoded, value in sorted({saturated(level.true): level.true for level in stand_ins}.items()):
-            is_there = self.test(node, functools.partial(_is_encoded_as, encoded), node.op)
+            holds = functools.partial(_is_encoded_as, encoded)
+            is_there = self._where_exactly(node, self.of(node), holds)
+            if is_there is None and abs(encoded) < SATURATED:
+                continue  # It stays a mask, of another size.
+            if is_there is None:
+                mildest = min((level.held for level in stand_ins if holds(level)), key=abs)
+                is_there = self._between(node, [mildest / 2], above_all=mildest > 0)
             mask = builder.broadcast(builder.literal(value, node.dtype), node.shape)
             result = builder.bind(lax.select_n_p, is_there, result, mask)
         return result
@@ -151,15 +160,19 @@ class Masks:
         parted = self._with_constants_shrunk(node)
         certain = frozenset(level for level in self.of(parted) if not level.suspected)
         for x, levels in (node, self.of(node)), (parted, self.of(parted)), (parted, certain):
-            thresholds = _thresholds(levels, holds)
-            if thresholds is not None:
-                return self._between(x, thresholds, holds(max([ORDINARY, *levels], key=lambda level: level.held)))
+            if found := self._where_exactly(x, levels, holds):
+                return found
         raise UnsupportedError(
             operation,
             node.path,
             "must tell apart masks that are equal on SPU, such as -inf and finfo.min",
             "Use one value for all masks, or test the Booleans that they are made from.",
         )
+
+    def _where_exactly(self, x: Node, levels: frozenset[Level], holds: Callable[[Level], bool]) -> Node | None:
+        thresholds = _thresholds(levels, holds)
+        highest = max([ORDINARY, *levels], key=lambda level: level.held)
+        return None if thresholds is None else self._between(x, thresholds, holds(highest))
 
     def _between(self, x: Node, thresholds: list[float], above_all: bool) -> Node:
         """Booleans that flip at each threshold."""
@@ -175,7 +188,8 @@ class Masks:
 
 def _is_stand_in(level: Level) -> bool:
     """Whether the ring holds another number than SPU would encode the true one as."""
-    return not level.suspected and abs(level.held - saturated(level.true)) > _SEPARATION * abs(saturated(level.true))
+    differs = abs(level.held - saturated(level.true)) > _SEPARATION * abs(saturated(level.true))
+    return differs and not level.suspected and abs(level.held) >= _SMALLEST_STAND_IN
 
 
 def _is_encoded_as(encoded: float, level: Level) -> bool:
