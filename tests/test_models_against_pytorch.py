@@ -303,6 +303,7 @@ def test_models_that_write_about_images_and_sound(tmp_path):
     encoder, decoder = build("ViTModel", _VISION | {"intermediate_size": 48}), build("TrOCRForCausalLM", BART)
     trocr = transformers.VisionEncoderDecoderModel(encoder=encoder, decoder=decoder).eval()
     trocr.config.decoder_start_token_id = 2
+    trocr.encoder.pooler = None  # As in the published checkpoints.
     whisper = build("WhisperForConditionalGeneration", BART | {"num_mel_bins": 8, "max_source_positions": 6})
     for module in trocr, whisper:
         model = mpc_approx.load(save(tmp_path / type(module).__name__, module))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -35,8 +36,8 @@ if TYPE_CHECKING:
 _RELATIVE = ("bloom", "longt5", "mpt", "mt5", "t5", "umt5")
 # Mixtures of experts whose routing `_all_experts` reproduces. Others branch on secrets, and `from_torch` refuses them.
 _MIXTURES = ("MixtralSparseMoeBlock", "OlmoeSparseMoeBlock", "Qwen3MoeSparseMoeBlock")
-# Zeros that only training reads or changes.
-_UNTRAINED = ("final_logits_bias", "num_batches_tracked", "masked_spec_embed")
+# Zeros where a checkpoint omits them: what only training uses, and the pooler of an encoder that feeds a decoder.
+_OPTIONAL = re.compile(r"(final_logits_bias|num_batches_tracked|masked_spec_embed)$|^encoder\.pooler\.")
 
 
 class TorchBackend:
@@ -104,7 +105,7 @@ class TorchBackend:
         defaults: dict[str, Callable[[], np.ndarray]] = {}
         for name, like in self.shapes.items():
             owner = module.get_submodule(name.rpartition(".")[0]) if name in saved else None
-            if name.endswith(_UNTRAINED):
+            if _OPTIONAL.search(name):
                 defaults[name] = functools.partial(np.zeros, like.shape, like.dtype)
             elif "Sinusoidal" in type(owner).__name__ and isinstance(owner, nn.Embedding):
                 defaults[name] = functools.partial(_initial_weight, module, owner)
