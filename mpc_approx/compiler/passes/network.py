@@ -53,9 +53,13 @@ def _few_round_forms(kernel: Kernel, operands: tuple[Any, ...], network: Network
         yield StackedActivation(kernel)
     if type(kernel) is Softmax and len(operands) == 1 and 1 < width <= softmax.LONGEST_ROW:
         # These forms take whole rows. What lies outside the spans is masked anyway.
-        yield _in_form(softmax.FewRoundSoftmax, kernel, spans=(), sizes=group_sizes(rows, width, network))
+        searches = [group_sizes(rows, width, network)]
         if width <= LARGEST_GROUP:
-            yield _in_form(softmax.FewRoundSoftmax, kernel, spans=())
+            searches.append(())
+        for sizes in searches:
+            yield _in_form(softmax.FewRoundSoftmax, kernel, spans=(), sizes=sizes)
+            if kernel.choice != "precise":
+                yield _in_form(softmax.FewRoundSoftmax, kernel, spans=(), sizes=sizes, interpolates=False)
     if type(kernel) is Argmax and width > 1:
         yield _in_form(GroupArgmax, kernel, sizes=group_sizes(rows, width, network))
     if type(kernel) is Embed:

@@ -14,16 +14,20 @@ from mpc_approx.kernels.softmax import Clipped, Softmax
 
 # Between sums in this ratio, a straight line is within 1e-4 of 1/sum.
 _RATIO = 1.028
+# Without lines, the table's steps are equal in 1/√sum. That holds each probability to within this step.
+_STEP = 3e-4
 # On longer rows, a line's slope would keep too few digits.
 LONGEST_ROW = 1024
 
 
 @dataclass(frozen=True)
 class FewRoundSoftmax(Softmax):
-    """Finds the maximum in groups of these sizes, and reads 1/sum from a table of straight lines."""
+    """Finds the maximum in groups of these sizes, and reads 1/sum from a table."""
 
     # With none, a row is one group, and the same round finds the entries that are too small to count.
     sizes: tuple[int, ...] = ()
+    # Whether the table holds a hundred straight lines, which take a product, or thousands of values.
+    interpolates: bool = True
 
     def _exponentials(self, x: Fixed, where: Fixed | None) -> tuple[list[Fixed], list[Fixed]]:
         if not x.arithmetic.oblivious:
@@ -42,6 +46,9 @@ class FewRoundSoftmax(Softmax):
         return [top], [half * half]
 
     def _reciprocal(self, total: Fixed, row: int) -> Fixed:
+        if not self.interpolates:
+            reciprocals = np.arange(1.005, row**-0.5 - 0.005, -_STEP) ** 2
+            return total.classify(2 / (reciprocals[:-1] + reciprocals[1:])).pick(reciprocals)
         ends = 0.99 * _RATIO ** np.arange(math.ceil(math.log(row / 0.98, _RATIO)) + 1)
         starts, stops = ends[:-1], ends[1:]
         # The chord of 1/x lies above it. Lowered by half its greatest distance, it is the best line.
