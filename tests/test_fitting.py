@@ -207,6 +207,13 @@ def test_version_2_is_written_only_when_needed(tmp_path):
             assert type(saved).load(tmp_path / "saved.json") == saved
 
 
+def test_a_policy_saves_wide_only_when_set_and_never_its_network(tmp_path):
+    assert json.loads(Policy(network="wan").to_json()) == json.loads(Policy().to_json())
+    assert json.loads(Policy().to_json()).keys() == json.loads((FIXTURES / "policy-v1.json").read_text()).keys()
+    Policy("fast").on_network("wan").widened().save(tmp_path / "policy.json")
+    assert Policy.load(tmp_path / "policy.json") == Policy("fast", wide=True)
+
+
 def test_a_jax_function_is_fitted_in_doubles():
     x = np.array([-600, -1, 0.5, 2**25], np.float32)
     np.testing.assert_allclose(mpc_approx.fit(jax.nn.elu, max_error=1e-3)(x), jax.nn.elu(x), atol=1e-3)
@@ -244,7 +251,12 @@ def test_files_of_points(tmp_path, text):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("x,y\n0,1\n1,n/a\n", "line 3: '1,n/a'"), ("0,1,5\n1,2,5\n", "line 1"), ("x,y\n", "no points")],
+    [
+        ("x,y\n0,1\n1,n/a\n", "line 3: '1,n/a'"),
+        ("0,1,5\n1,2,5\n", "line 1"),
+        ("#N/A,1\n1,2\n", "line 1"),
+        ("x,y\n", "no points"),
+    ],
 )
 def test_bad_files_of_points(cli, tmp_path, text, message):
     (tmp_path / "points.csv").write_text(text)

@@ -64,7 +64,8 @@ def are_equal(candidate: Formula, reference: Formula, *, settles: bool = False) 
         return True
     if not look_alike(glance(candidate), glance(reference)):
         return False
-    intervals, cuts = [(-math.inf, math.inf)], []
+    intervals = [(-math.inf, math.inf)]
+    cuts: list[float] = []
     while intervals and len(cuts) <= _MAX_CUTS:
         low, high = intervals.pop()
         rules = Algebra(low, high)

@@ -87,6 +87,7 @@ def _read_csv(path: files.PathLike) -> np.ndarray:
         raise UsageError(f"{path}, line {reader.line_num}: {error}. Save it as CSV, with columns x and y.") from None
 
     def number(cell: str) -> float | None:
+        cell = cell.replace("−", "-")
         try:  # Spreadsheets that write decimal commas put semicolons between the cells.
             return float(cell.replace(",", ".") if delimiter == ";" else cell)
         except ValueError:
@@ -95,7 +96,8 @@ def _read_csv(path: files.PathLike) -> np.ndarray:
     columns: list[int] = []
     rows: list[list[float | None]] = []
     for line, cells in lines:
-        if not any(cells) or cells[0].startswith("#"):
+        is_comment = any(cells) and cells[0].partition(" ")[0] == "#"  # "#N/A" is a spreadsheet's error.
+        if not any(cells) or is_comment:
             continue
         if not rows and all(number(cell) is None for cell in cells):
             headings = [cell.lower() for cell in cells]
