@@ -100,7 +100,8 @@ def soft_cap(x: ArrayLike, cap: float) -> Array:
     """cap·tanh(x/cap), which bounds logits. Error 1.2e-4·cap; about 750 bytes."""
     if not 1 <= cap <= 2**20:
         raise UsageError(f"cap must be from 1 to 2^20, not {cap}.")
-    return SoftCap(choice="default")(Scale(1 / float(cap))(as_floating(x))) * cap
+    squashed = SoftCap(choice="default")(Scale(1 / float(cap))(as_floating(x)))
+    return Scale(float(cap))(squashed)
 
 
 def exp(x: ArrayLike) -> Array:
@@ -134,7 +135,7 @@ def divide(a: ArrayLike, b: ArrayLike) -> Array:
 
 
 def reciprocal(x: ArrayLike, *, domain: tuple[float, float] | None = None) -> Array:
-    """1/x, in about 1,400 bytes.
+    """1/x, in 1,459 bytes.
 
     A positive `domain` within [2^-18, 2^26] makes it cheaper: 912 bytes on [2^-8, 2^8]. The error is then 1e-3,
     relative above 0.01, and results outside the domain are wrong.
@@ -143,7 +144,7 @@ def reciprocal(x: ArrayLike, *, domain: tuple[float, float] | None = None) -> Ar
 
 
 def rsqrt(x: ArrayLike, *, domain: tuple[float, float] | None = None) -> Array:
-    """1/√x, in about 1,500 bytes. `domain` is as for `reciprocal`: 1,156 bytes on [2^-8, 2^24]."""
+    """1/√x, in 1,583 bytes. `domain` is as for `reciprocal`: 1,156 bytes on [2^-8, 2^24]."""
     return OverRoot(choice="default")(*_at_one_rank(1, x)) if domain is None else _power("rsqrt", x, domain)
 
 
@@ -213,7 +214,7 @@ def log_softmax(x: ArrayLike, axis: Axes = -1, where: Array | None = None, initi
 
 
 def logsumexp(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
-    """log Σ exp(x), for any scores and masks, with up to 2^20 in a sum. Absolute error 1e-3; 700 bytes on rows of 128.
+    """log Σ exp(x), for any scores and masks, with up to 2^20 in a sum. Absolute error 1e-3; 603 bytes on rows of 128.
 
     Args:
       x: the scores.
