@@ -14,7 +14,7 @@ from mpc_approx.compiler.graph import Builder, Graph, Node
 from mpc_approx.compiler.passes.constants import reciprocal
 from mpc_approx.compiler.passes.masks.levels import ORDINARY, ROOMY, SATURATED, Level, Masks, reach, saturated
 from mpc_approx.compiler.passes.masks.suspects import COMPARISONS, SELECTIONS, expected_masks, function_of
-from mpc_approx.compiler.patterns import Rule, op, scalar, var
+from mpc_approx.compiler.patterns import Rule, moved, op, scalar, var
 from mpc_approx.compiler.tracing.capture import CONTROL_FLOW
 from mpc_approx.kernels.products import Scale, WideProduct, encodable_factors
 from mpc_approx.kernels.rows import compact
@@ -36,6 +36,7 @@ _RANKINGS = {
     *COMPARISONS, "max", "min", "clamp", "reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min", "cummax",
     "cummin", "argmax", "argmin", "top_k", "sort", "softmax", "log_softmax", "logsumexp",
 }  # fmt: skip
+_INPUT = moved(op("input"))
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
@@ -137,9 +138,14 @@ class _Carrier:
         largest = float(np.abs(values).max(initial=0))
         if not largest <= SATURATED:  # The factor is the mask, or NaN.
             return None
+        # A truncation takes up to a saturated mask, but not one that a score has been added to.
+        room = SATURATED if _INPUT.match(x) else SATURATED - ROOMY
         # The weights' owner multiplies true values, so its masks must be the ones that we note.
-        if reach(self.masks.of(x)) * max(largest, 1) > SATURATED or root.is_weight:
-            x = self.masks.shrunk(x, ROOMY / max(largest, 1))
+        growth = max(largest, 1)
+        if reach(self.masks.of(x)) * growth > room or root.is_weight:
+            # The limit stays clear of the masks whose true products fit, so that those keep their values.
+            fitting = reach(level for level in self.masks.of(x) if 2 * abs(level.true) * growth < room)
+            x = self.masks.shrunk(x, max(ROOMY / growth, 2 * fitting))
         sides = [side for side in (values[values < 0], values[values > 0]) if side.size]
         levels = _times(self.masks.of(x), [float(pick(side)) for side in sides for pick in (np.min, np.max)])
         if reach(levels) < _LARGEST_PRODUCT and reach(self.masks.of(x)) < _LARGEST_REAL:
