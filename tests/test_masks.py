@@ -119,6 +119,7 @@ def test_masks_keep_their_values_and_answer_tests(spu):
             cases |= {f"{name} of {big}": result for name, result in results.items()}
         x, shown, _ = arguments
         mixed = jnp.where(x > 2, -np.inf, jnp.where(shown, x, LOWEST))
+        cases["a bound beyond a scaled input"] = arrived * 0.01 > -1e12
         cases["a floor under an input"] = jnp.maximum((x + arrived) / 0.7, -50)
         return cases | {"two kinds": jnp.isinf(mixed), "lowest": mixed == LOWEST, "clipped": jnp.maximum(mixed, -5)}
 

@@ -13,7 +13,14 @@ from jax import lax
 from mpc_approx.compiler.graph import Builder, Graph, Node
 from mpc_approx.compiler.passes.constants import reciprocal
 from mpc_approx.compiler.passes.masks.levels import ORDINARY, ROOMY, SATURATED, Level, Masks, reach, saturated
-from mpc_approx.compiler.passes.masks.suspects import COMPARISONS, SELECTIONS, expected_masks, function_of
+from mpc_approx.compiler.passes.masks.suspects import (
+    COMPARISONS,
+    POSITIVE,
+    SELECTIONS,
+    Signs,
+    expected_masks,
+    function_of,
+)
 from mpc_approx.compiler.patterns import Rule, moved, op, scalar, var
 from mpc_approx.compiler.tracing.capture import CONTROL_FLOW
 from mpc_approx.kernels.products import Scale, WideProduct, encodable_factors
@@ -77,14 +84,16 @@ class _Carrier:
             node = next(filter(None, (rule.apply(self.graph, node, original) for rule in self.rules)))
         if (fill := _fill_value(original)) is not None:
             self.masks.note(node, [*self.masks.of(node), Level(fill, saturated(fill))])
+        if signs := self._arriving(original):
+            self.masks.note(node, (Level(sign * np.inf, sign * SATURATED, suspected=True) for sign in signs))
+        return node
+
+    def _arriving(self, original: Node) -> Signs:
+        """The signs of the infinities that may enter the program here, unseen."""
         signs = self.expected.get(original, frozenset())
         if function_of(original) == "exp":  # It saturates where plain JAX overflows.
-            signs = signs & {1}
-        elif original.op not in ("input", *CONTROL_FLOW):
-            return node
-        return (
-            self.masks.note(node, (Level(sign * np.inf, sign * SATURATED, True) for sign in signs)) if signs else node
-        )
+            return signs & POSITIVE
+        return signs if original.op in ("input", *CONTROL_FLOW) else frozenset()
 
     def _needs_care(self, node: Node, original: Node) -> bool:
         levels = [level for x in node.inputs for level in self.masks.of(x)]
@@ -100,11 +109,11 @@ class _Carrier:
             is_the_bound = level.suspected and root.op in ("eq", "ne") and level.true * bound > 0
             return bool(compare(bound if is_the_bound else level.true, bound))
 
-        if abs(bound) > SATURATED:  # Ordinary values are then all on one side.
-            return self.builder.broadcast(self.masks.test(x, holds, root.op), root.shape)
-        if all(compare(level.true, bound) == compare(level.held, bound) for level in self.masks.of(x)):
+        agrees = all(compare(level.true, bound) == compare(level.held, bound) for level in self.masks.of(x))
+        if agrees and abs(bound) <= SATURATED:
             return root
-        return self.builder.with_inputs(root, [self.masks.restored(x) if each is x else each for each in root.inputs])
+        # The bound lies among the masks, so ordinary values are all on one side of it.
+        return self.builder.broadcast(self.masks.test(x, holds, root.op), root.shape)
 
     def _sum(self, root: Node) -> Node:
         """Shrinks terms until the sum fits: first those for which that is free, then the smaller."""
@@ -140,8 +149,8 @@ class _Carrier:
             return None
         # A truncation takes up to a saturated mask, but not one that a score has been added to.
         room = SATURATED if _INPUT.match(x) else SATURATED - ROOMY
-        # The weights' owner multiplies true values, so its masks must be the ones that we note.
         growth = max(largest, 1)
+        # The weights' owner multiplies true values, so its masks must be the ones that we note.
         if reach(self.masks.of(x)) * growth > room or root.is_weight:
             # The limit stays clear of the masks whose true products fit, so that those keep their values.
             fitting = reach(level for level in self.masks.of(x) if 2 * abs(level.true) * growth < room)
