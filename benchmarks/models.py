@@ -53,7 +53,7 @@ def classification(key, model):
     return lambda weights, ids, mask: model(weights, ids, mask).logits[:, place].argmax(-1), [ids, mask]
 
 
-def measure(job, recipe, route):
+def measure(job, recipe, route, network):
     import mpc_approx
     from benchmarks import peers, stock
     from mpc_approx.policy.recipes import PUBLISHED_RECIPES
@@ -75,12 +75,12 @@ def measure(job, recipe, route):
             options = {name: getattr(settings, name) for name in ("exp_squarings", "invert_before_broadcast")}
             result, figures = stock.run(function, weights, *inputs, **options)
     elif tokens:
-        figures = vars(mpc_approx.generate(prompts if batch else prompts[0], int(tokens), model=model))
+        figures = vars(mpc_approx.generate(prompts if batch else prompts[0], int(tokens), model=model, network=network))
         result = figures["token_ids"] if batch else [figures["token_ids"]]
     else:
         began = time.perf_counter()
         with mpc_approx.Session() as session:
-            shared, run = mpc_approx.prepare(function, weights, *inputs)
+            shared, run = mpc_approx.prepare(function, weights, *inputs, policy=mpc_approx.Policy(network=network))
             arguments = session.share((shared, *inputs))
             del shared
             result = session.reveal(session.run(session.compile(run, *arguments), *arguments))
@@ -98,12 +98,12 @@ def measure(job, recipe, route):
     print(json.dumps(figures | {"same_as_exact": same, "result": result}))
 
 
-def in_fresh_process(job, recipe, route="auto"):
+def in_fresh_process(job, recipe, route="auto", network="local"):
     from mpc_approx.runtime.session import tuned_environment
 
     # A virtual machine gets slow first access to memory that has lain free, which would count against the first recipe.
     np.ones(min(9 * 2**30, psutil.virtual_memory().available // 2), np.uint8)
-    command = [sys.executable, "-m", "benchmarks.models", job, "--route", route]
+    command = [sys.executable, "-m", "benchmarks.models", job, "--route", route, "--network", network]
     command += ["--child", recipe.removesuffix("+tuned")]
     environment = tuned_environment(3) if recipe.endswith("+tuned") else None
     with psutil.Popen(command, stdout=subprocess.PIPE, env=environment) as child:
@@ -124,19 +124,20 @@ def main():
     parser.add_argument("jobs", nargs="*", default=["gpt2:7+10", "gpt2:32+1", "gpt2:128+1"])
     parser.add_argument("--recipes", nargs="+", default=["ours", "best"], help="ours, best, puma, tutorial or stock")
     parser.add_argument("--route", default="auto", choices=("auto", "flax", "torch"), help="as for mpc_approx.load")
+    parser.add_argument("--network", default="local", help="what ours is compiled for; the parties still run here")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.route == "torch" and not arguments.child and arguments.recipes != ["ours"]:
         parser.error("The peers run only on Flax. Add --recipes ours.")
     if arguments.child:
-        return measure(arguments.jobs[0], arguments.child, arguments.route)
+        return measure(arguments.jobs[0], arguments.child, arguments.route, arguments.network)
     print(
         "| Job | Recipe | MB | Messages | Run s | Set-up s | "
         "Peak GiB | Same as exact |\n|---|---|--:|--:|--:|--:|--:|---|"
     )
     for job in arguments.jobs:
         for recipe in arguments.recipes:
-            row = in_fresh_process(job, recipe, arguments.route)
+            row = in_fresh_process(job, recipe, arguments.route, arguments.network)
             cells = (
                 "failed"
                 if row is None

@@ -223,6 +223,13 @@ def test_a_continuation_keeps_its_first_space_under_sentencepiece(tiny_gpt2):
     assert model.continuation("hello", [pieces.token_to_id("w")]) == "w"
 
 
+def test_the_network_reaches_the_compiler(tiny_gpt2, spu):
+    generator = mpc_approx.Generator(tiny_gpt2, policy="fast", network="wan", session=spu.session)
+    assert generator.shared.policy == mpc_approx.Policy("fast", network="wan") != mpc_approx.Policy("fast")
+    with pytest.raises(UsageError, match="already has"):
+        mpc_approx.Generator(generator.shared, network="lan")
+
+
 def test_padding_hides_the_length(tiny_gpt2):
     model = mpc_approx.load(tiny_gpt2)
     assert {make_request(model, prompt, 3, pad_to=8).job for prompt in PROMPTS} == {Job(1, 8, 3, padded=True)}
@@ -239,6 +246,7 @@ def test_padding_hides_the_length(tiny_gpt2):
         (["w1", "--top-p", 0.5], "temperature"),
         (["w1", "--temperature", 1, "--top-p", 0], "above 0"),
         (["w1", "--ignore", "eos_token_id"], "Unknown setting to ignore"),
+        (["w1", "--network", "fast"], "Unknown network"),
         (["w1", "--policy", "fastest"], "neither a preset"),
         (["w1", "--model", "./no/such/model"], "Cannot load the model"),
     ],

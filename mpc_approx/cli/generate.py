@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_request(parser)
     common.add_model(parser)
+    add_network(parser)
     parser.add_argument(
         "--dtype",
         default="float32",
@@ -28,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of the model's blocks (default: float32)",
     )
     parser.add_argument("--policy", default="default", help="fast, default, precise, or a saved policy")
+
+
+def add_network(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--network", help="compile for local (the default), lan, wan, or a round trip and a speed such as 25ms,1Gbit"
+    )
 
 
 def add_request(parser: argparse.ArgumentParser) -> None:
@@ -73,6 +80,7 @@ def run(options: argparse.Namespace) -> None:
             revision=options.revision,
             dtype=options.dtype,
             policy=policy,
+            network=options.network,
             progress=None if options.stream else progress,
         ) as generator:
             result = request(generator, prompts[0] if len(prompts) == 1 else prompts, options)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpc_approx import DEFAULT_MODEL
-from mpc_approx.circuit.cost import Cost
+from mpc_approx.circuit.cost import Cost, Network
 from mpc_approx.errors import UsageError
 from mpc_approx.inference.decoding import Decoder
 from mpc_approx.inference.programs import Executables, set_up
@@ -62,6 +62,7 @@ def generate(
     revision: str | None = None,
     dtype: str = "float32",
     policy: Policy | str | None = None,
+    network: Network | str | None = None,
     progress: Progress | None = None,
     temperature: float = 0.0,
     top_k: int | None = None,
@@ -73,7 +74,8 @@ def generate(
     ignore: Collection[str] = (),
 ) -> Generation:
     """Continues a prompt on three SPU parties. The options are those of `Generator` and of its `generate`."""
-    with Generator(model, revision=revision, dtype=dtype, policy=policy, progress=progress) as generator:
+    generator = Generator(model, revision=revision, dtype=dtype, policy=policy, network=network, progress=progress)
+    with generator:
         return generator.generate(
             prompt,
             tokens,
@@ -95,6 +97,7 @@ class Generator:
       model: a hub name, a folder, what `mpc_approx.load` returned, or a `SharedModel`, which the caller closes.
       revision, dtype: as for `mpc_approx.load`.
       policy: a `Policy` or a preset's name.
+      network: what to compile for: "local", "lan", "wan", or such as "25ms,1Gbit". By default, the policy's.
       session: where to run, if not on three parties on this machine. The caller closes it.
       progress: called with the current stage, the tokens made and the tokens asked for.
     """
@@ -106,16 +109,19 @@ class Generator:
         revision: str | None = None,
         dtype: str = "float32",
         policy: Policy | str | None = None,
+        network: Network | str | None = None,
         session: Session | None = None,
         progress: Progress | None = None,
     ) -> None:
         self._progress, self._owns_shared = progress or _quiet, not isinstance(model, SharedModel)
         if not isinstance(model, SharedModel):
             policy = as_policy(policy)  # A bad one is refused before the model is fetched.
+            if network is not None:
+                policy = policy.on_network(network)
             loaded = model if isinstance(model, Model) else load(model, dtype=dtype, revision=revision)
             model = SharedModel(loaded, policy=policy, session=session)
-        elif policy is not None or session is not None:
-            raise UsageError("A shared model already has its policy and its session. Leave those options out.")
+        elif any(option is not None for option in (policy, network, session)):
+            raise UsageError("A shared model already has its policy, network and session. Leave those options out.")
         self.shared, self.model, self.session = model, model.model, model.session
 
     @property
