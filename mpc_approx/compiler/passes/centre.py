@@ -112,10 +112,16 @@ def _free_axes(dense: Node) -> list[int]:
 
 
 def _centred(builder: Builder, x: Node, axis: int) -> Node:
-    in_the_clear = x.is_constant or x.is_weight
-    for _ in range(1 if in_the_clear else _PASSES):
-        total = builder.bind(lax.reduce_sum_p, x, axes=(axis,))
-        share = 1 / x.shape[axis]
-        mean = builder.times(total, share) if in_the_clear else builder.kernel(Scale(share), total)
-        x = builder.bind(lax.sub_p, x, builder.reshape(mean, (*x.shape[:axis], 1, *x.shape[axis + 1 :])))
+    width = x.shape[axis]
+
+    def total(values: Node) -> Node:
+        summed = builder.bind(lax.reduce_sum_p, values, axes=(axis,))
+        return builder.reshape(summed, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+
+    if _is_known(x):  # A subtraction at the end would be left to SPU, with the bias and its mean shared apart.
+        return builder.times(builder.bind(lax.sub_p, builder.times(x, width), total(x)), 1 / width)
+    if x.is_weight:
+        return builder.bind(lax.sub_p, x, builder.times(total(x), 1 / width))
+    for _ in range(_PASSES):
+        x = builder.bind(lax.sub_p, x, builder.kernel(Scale(1 / width), total(x)))
     return x
