@@ -255,6 +255,8 @@ def test_ratios_of_exponentials(spu):
         "over exp": (lambda a, x: a / jnp.exp(x), [0.01, 1e4, 3], [-12, 15, 0]),
         "over softplus": (lambda a, x: a / nn.softplus(x), [0.01, 1e4, 3], [-12, 900, 0]),
         "odds": (lambda x: nn.sigmoid(x) / (1 - nn.sigmoid(x)), LOGITS[1:-1]),
+        "softmax with a spare class": (lambda x: (e := jnp.exp(x - x.max())) / (e.sum() + 1), [2, -1, 0.5]),
+        "small ratio": (lambda x: jnp.exp(x) / (1 + jnp.exp(x[::-1])), [-3, 0, 1]),
         "masked weights": (lambda x: (e := jnp.exp(x) * (x != -21)) / e.sum(), [-20, -21, -22]),
     }
     assert_same_as_jax(spu, cases, relative=2e-3)

@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array
 
 from mpc_approx.circuit.fixed import Fixed
+from mpc_approx.fits import catalogue
+from mpc_approx.fits.piecewise import Piecewise
 from mpc_approx.kernels.activation import Activation
 from mpc_approx.kernels.elementary import Elementary
 from mpc_approx.kernels.softmax import Softmax, hide, total_octaves
@@ -76,6 +78,17 @@ class LogAddExp(Elementary):
     def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:
         share = Activation("sigmoid", choice=self.choice)(operands[0] - operands[1])
         return share * tangents[0] + (1 - share) * tangents[1]
+
+
+@dataclass(frozen=True)
+class PreciseSoftplus(Activation):
+    """Softplus as a logarithm, whose error becomes a relative one. So every preset takes the precise fit."""
+
+    function: str = "softplus"
+
+    @property
+    def fit(self) -> Piecewise:
+        return self.choice if isinstance(self.choice, Piecewise) else catalogue.activation("softplus", "precise")
 
 
 def _log_of_sum(exps: Fixed) -> Fixed:

@@ -21,9 +21,8 @@ from mpc_approx.compiler.patterns import Pattern, either, kernel, op, reshaped, 
 from mpc_approx.compiler.recognize.operands import activation, as_rows, broadcasting, negated, plus
 from mpc_approx.fits import catalogue
 from mpc_approx.fits.piecewise import Piecewise
-from mpc_approx.kernels.activation import Activation
 from mpc_approx.kernels.exponential import Exp, LogSoftplus
-from mpc_approx.kernels.log_softmax import LogAddExp, LogSoftmax, LogSumExp
+from mpc_approx.kernels.log_softmax import LogAddExp, LogSoftmax, LogSumExp, PreciseSoftplus
 from mpc_approx.kernels.softmax import MAX_ROW, Softmax
 
 _X = var("x")
@@ -145,7 +144,7 @@ class LogForms:
         return self._kernels[function, operands]
 
     def _log_sigmoid(self, x: Node) -> LogForm:
-        return LogForm({self.kernel(Activation("softplus"), negated(self.builder, x)): -1.0})
+        return LogForm({self.kernel(PreciseSoftplus(), negated(self.builder, x)): -1.0})
 
     def _of_function(self, node: Node) -> LogForm | None:
         if found := kernel(Exp, _X).match(node):
@@ -221,7 +220,7 @@ class LogForms:
         if node.op == "add" and not all(form.terms for form in forms):
             number, other = sorted(forms, key=lambda form: len(form.terms))
             excess = self.build(other.plus(number, -1), node)
-            return LogForm({self.kernel(Activation("softplus"), excess): 1.0}, number.constant)
+            return LogForm({self.kernel(PreciseSoftplus(), excess): 1.0}, number.constant)
         logs = [self.build(form, node) for form in forms]
         joined = self.kernel(LogAddExp(), *logs) if node.op == "add" else self.builder.bind(node.primitive, *logs)
         return LogForm({joined: 1.0})

@@ -11,7 +11,6 @@ from mpc_approx.compiler.passes.simplify import unshaped
 from mpc_approx.compiler.patterns import Rule, either, kernel, op, reshaped, rewrite, rule, scalar, var
 from mpc_approx.compiler.recognize.log_forms import LogForm, LogForms, Product
 from mpc_approx.compiler.recognize.operands import activation, broadcasting, negated, plus
-from mpc_approx.kernels.activation import Activation
 from mpc_approx.kernels.exponential import Exp
 from mpc_approx.kernels.log_softmax import LogAddExp, LogSoftmax, LogSumExp
 
@@ -59,7 +58,8 @@ class _StableForms:
         if not below:
             return None
         above = [(x, form) for x in product.above if (form := self.forms.of(x))]
-        if not above and all(_AT_LEAST_ONE.match(x) for x, _ in below):
+        # A plain division is right, and cheaper, if the divisor cannot be small nor the dividend too large.
+        if all(_AT_LEAST_ONE.match(x) for x, _ in below) and all(_SHIFTED_EXP.match(x) for x, _ in above):
             return None
         exponent = LogForm()
         for factors, power in (above, 1), (below, -1):
@@ -82,9 +82,7 @@ class _StableForms:
         if not exponent.terms:
             return times()
         (term, weight), *others = exponent.terms.items()
-        if not others and abs(weight) == 1 and (found := _SOFTPLUS.match(term)):
-            if weight < 0:
-                return times(self.forms.kernel(Activation("sigmoid"), negated(builder, found.x)))
+        if not others and weight == 1 and (found := _SOFTPLUS.match(term)):
             return times(plus(builder, self.forms.kernel(Exp(), found.x), 1))
         logs = self.forms.build(LogForm(exponent.terms, math.log(abs(coefficient))), like)
         sign = math.copysign(1, coefficient)
