@@ -126,9 +126,10 @@ class _Run:
     def _equation(self, eqn, operands, inside):
         op, params, arrays = eqn.primitive.name, eqn.params, [x for x, _ in operands]
         secret = any(flag for _, flag in operands)
-        if params.get("name") == "_stated_error":
+        # Differentiation may split a marker, and leave a part that has no operand.
+        if params.get("name") == "_stated_error" and arrays:
             return [(self._noise(arrays[0]) * np.float32(self.stated), secret)]
-        if params.get("name") == "_must_be_below_one":
+        if params.get("name") == "_must_be_below_one" and arrays:
             self.too_large |= not np.all(np.abs(arrays[0]) < 1)
             return [(np.zeros_like(arrays[0]), False)]
         if op in ("scan", "while", "cond"):

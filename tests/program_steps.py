@@ -75,7 +75,8 @@ elementwise(
         "tanh_far_jump": lambda x: jnp.where(x > 40, 0, jnp.tanh(x)),
         "sigmoid_by_hand": lambda x: 1 / (1 + jnp.exp(-jnp.clip(x, -12, 60))),
         "soft_cap": lambda x: 30 * jnp.tanh(x / 30),
-        "gate_without_gradient": lambda x: nn.sigmoid(x) * lax.stop_gradient(x),
+        # Its value is SiLU's, so it has SiLU's stated error.
+        "gate_without_gradient": whole(lambda x: nn.sigmoid(x) * lax.stop_gradient(x), **ACTIVATION),
         "straight_through": lambda x: x + lax.stop_gradient(jnp.round(x) - x),
         # Plain arithmetic.
         "relu": nn.relu,
