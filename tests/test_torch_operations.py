@@ -297,3 +297,14 @@ def test_a_write_reaches_exactly_the_tensors_that_share_its_memory(moves):
 
     function, inputs, expected = converted(case)
     assert_close(jax.jit(function)({}, *inputs), expected, 1e-5)
+
+
+# SPU has no tangent and no NaN.
+ON_SPU = [name for name in CASES if name not in ("tangent", "not a number")]
+
+
+@pytest.mark.parametrize("name", ON_SPU)
+def test_an_operation_is_right_on_spu(name, spu):
+    function, inputs, expected = converted(CASES[name])
+    shared, run = mpc_approx.prepare(function, {}, *inputs)
+    assert_close(spu(run, shared, *inputs), expected, 0.01)
