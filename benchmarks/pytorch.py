@@ -50,6 +50,7 @@ class Job(NamedTuple):
     example: Callable
     output: str
     submodule: str = ""
+    policy: mpc_approx.Policy | str = "default"
 
 
 JOBS = {
@@ -57,7 +58,10 @@ JOBS = {
     "mpnet": Job("sentence-transformers/all-mpnet-base-v2", "AutoModel", sentence, "last_hidden_state"),
     "dinov2": Job("facebook/dinov2-small", "AutoModel", photograph, "pooler_output"),
     "resnet": Job("microsoft/resnet-50", "AutoModelForImageClassification", photograph, "logits"),
-    "whisper": Job("openai/whisper-tiny", "AutoModel", sound, "last_hidden_state", "encoder"),
+    # Most outputs of the two GELUs in Whisper's stem are small, and the default fit is too coarse for them.
+    "whisper": Job(
+        "openai/whisper-tiny", "AutoModel", sound, "last_hidden_state", "encoder", mpc_approx.Policy(gelu="precise")
+    ),
 }
 
 
@@ -69,6 +73,7 @@ def verdict(metrics):
 def measure(job, steps, policy):
     """Prints the figures, and returns whether all were within their bounds."""
     module = getattr(transformers, job.kind).from_pretrained(job.name).get_submodule(job.submodule)
+    policy = policy or job.policy
     example, is_logits, passes = job.example(job.name), job.output == "logits", True
     with torch.no_grad():
         expected = module(example)[job.output].numpy()
@@ -111,7 +116,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", choices=JOBS)
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
-    parser.add_argument("--policy", default="default")
+    parser.add_argument("--policy", help="a preset, instead of the job's own policy")
     arguments = parser.parse_args()
     results = [measure(JOBS[key], arguments.steps, arguments.policy) for key in arguments.models]
     return 0 if all(results) else 1

@@ -299,8 +299,13 @@ def test_a_write_reaches_exactly_the_tensors_that_share_its_memory(moves):
     assert_close(jax.jit(function)({}, *inputs), expected, 1e-5)
 
 
-# SPU has no tangent and no NaN.
-ON_SPU = [name for name in CASES if name not in ("tangent", "not a number")]
+# The forms that are the front end's own. The others come down to kernels, which have their own tests on SPU.
+ON_SPU = [
+    "choices", "branches", "strides", "padding with own entries", "writes through views", "writes into a constant",
+    "secret indices", "secret scalar indices", "public indices", "gather", "writes under masks", "running totals",
+    "rankings", "masked attention", "convolutions", "transposed convolutions", "max pooling", "mean pooling",
+    "nearest neighbours", "interpolation",
+]  # fmt: skip
 
 
 @pytest.mark.parametrize("name", ON_SPU)

@@ -19,6 +19,7 @@ from jax import lax
 from mpc_approx.compiler.tracing.pytorch.operations import positions
 from mpc_approx.compiler.tracing.pytorch.operations.shapes import pad
 from mpc_approx.compiler.tracing.pytorch.operations.table import Out, Tensor, along, operation
+from mpc_approx.compiler.tracing.secrecy import public
 
 Sizes = Sequence[int]
 # For each entry of the result along one axis, the indices that it reads.
@@ -198,7 +199,8 @@ def _interpolation_matrix(
     others = count - 1
     identity = torch.eye(size, dtype=torch.float32, device="cpu").reshape(size, 1, *[1] * others, size)
     resize = getattr(torch.ops.aten, name).default
-    return resize(identity, [*[1] * others, length], *corners, *[None] * others, scale).reshape(size, length).numpy()
+    resized = resize(identity, [*[1] * others, length], *corners, *[None] * others, scale)
+    return public(resized.reshape(size, length).numpy())
 
 
 for _name in (
