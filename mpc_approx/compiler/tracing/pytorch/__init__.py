@@ -1,8 +1,9 @@
 """The PyTorch front end: a module becomes a JAX function and its weights.
 
-`weights` separates a module from its tensors, and `saved` does so for a `torch.export` program. `recorder` runs what is
-left on `tensors` that have shapes but no values, and notes each of PyTorch's operations. `recording` replays them in
-JAX, through the table in `operations`. This file alone loads without PyTorch.
+`function` is that function. `weights` separates a module from its tensors, and `saved` does so for a
+`torch.export` program. `recorder` runs what is left on `tensors` that have shapes but no values, and notes each of
+PyTorch's operations. `recording` replays them in JAX, through the table in `operations`.
+This file alone loads without PyTorch.
 """
 
 from __future__ import annotations

@@ -270,7 +270,7 @@ class Recorder(TorchDispatchMode):
         if not target.numel():
             return
         if target.is_known and value.is_known:
-            target.value.copy_(value.value)
+            target.known_value.copy_(value.known_value)
             return
         if layout == memory.layout:
             step = Step("clone", [self.operand(value)], {}, variable(layout), self.paths[-1])
@@ -332,7 +332,7 @@ def _masks_as_indices(indices: Sequence[Traced | None]) -> tuple[Traced | None, 
     result: list[Traced | None] = []
     for index in indices:
         if index is not None and index.is_known and index.dtype == torch.bool:
-            result += map(known, index.value.nonzero(as_tuple=True))
+            result += map(known, index.known_value.nonzero(as_tuple=True))
         else:
             result.append(index)
     return tuple(result)

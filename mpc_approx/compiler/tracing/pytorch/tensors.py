@@ -87,10 +87,15 @@ class Traced(torch.Tensor):
     def is_known(self) -> bool:
         return not isinstance(self.memory.value, Variable)
 
+    @property
+    def known_value(self) -> torch.Tensor:
+        assert not isinstance(self.value, Variable)
+        return self.value
+
     def become(self, other: Traced) -> None:
         """Takes another tensor's shape and value, as `squeeze_` and the like do."""
         torch.Tensor.data.__set__(self, other)
-        vars(self).update(vars(other))
+        self.__dict__.update(other.__dict__)
 
     data = property(torch.Tensor.detach, become)
 

@@ -142,7 +142,7 @@ def attention(
         key, value = (jnp.repeat(x, query.shape[-3] // x.shape[-3], axis=-3) for x in (key, value))
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
     scores = times(jnp.matmul(query, jnp.swapaxes(key, -1, -2)), scale)
-    mask = np.tri(*scores.shape[-2:], dtype=bool) if is_causal else mask
+    mask = np.tri(query.shape[-2], key.shape[-2], dtype=bool) if is_causal else mask
     if mask is None:
         return jnp.matmul(jax.nn.softmax(scores), value)
     # An added mask is worked out once for all heads and layers.

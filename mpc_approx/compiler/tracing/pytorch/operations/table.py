@@ -8,7 +8,7 @@ is a public constant. Results are cast to `out`'s dtype afterwards. PyTorch has 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ from mpc_approx.errors import UsageError
 from mpc_approx.kernels.rows import compact
 
 Out = jax.ShapeDtypeStruct
-Tensor = jax.Array | np.ndarray
+Tensor: TypeAlias = jax.Array | np.ndarray
 Entry = TypeVar("Entry", bound=Callable[..., Any])
 
 OPERATIONS: dict[str, Callable[..., Any]] = {}
