@@ -31,7 +31,7 @@ class LogSoftmax(Softmax):
         return hide(shifted - jnp.log(jnp.exp(shifted).sum(-1, keepdims=True)), where, -jnp.inf)
 
     def circuit(self, x: Fixed, where: Fixed | None = None) -> Fixed:
-        (top,), (exps,) = self._exponentials(x, where)
+        (top,), (exps,) = self.exponentials(x, where)
         y = x - top - _log_of_sum(exps)
         return y if where is None else where.gate(y) + (1 - where).gate(-np.inf)
 
@@ -54,7 +54,7 @@ class LogSumExp(Softmax):
     def circuit(self, x: Fixed, where: Fixed | None = None) -> Fixed:
         # All errors of the exponentials add up in this result, so it takes the next better preset.
         softmax = Softmax(choice="default" if self.choice == "fast" else "precise")
-        (top,), (exps,) = softmax._exponentials(x, where)
+        (top,), (exps,) = softmax.exponentials(x, where)
         return top + _log_of_sum(exps)
 
     def tangent(self, operands: Sequence[Array], tangents: Sequence[Array], result: Array) -> Array:

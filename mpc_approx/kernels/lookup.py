@@ -51,7 +51,7 @@ def _cost_by_digits(size: int, count: int) -> Cost:
     return _BIT.stacked(count * math.sqrt(size)).repeated(2) + _PRODUCT.stacked(count * size)
 
 
-def _one_hot_cost(size: int, count: int) -> Cost:
+def one_hot_cost(size: int, count: int) -> Cost:
     return min(_cost_by_comparisons(size, count), _cost_by_digits(size, count), key=lambda cost: cost.weight)
 
 
@@ -98,7 +98,7 @@ class Embed(Replacement):
         return weighted_rows(which_block, candidates.reshape(count, len(blocks), width)).reshape(*ids.shape, width)
 
     def _cost(self, rows: int, width: int, count: int, blocks: int) -> Cost:
-        cost = _one_hot_cost(math.ceil(rows / blocks), count)
+        cost = one_hot_cost(math.ceil(rows / blocks), count)
         if not self.public_table:
             cost += _PRODUCT.stacked(count * width).repeated(blocks)
         if blocks > 1:
@@ -126,7 +126,7 @@ class Take(Replacement):
 
     def circuit(self, tables: Fixed, starts: Fixed) -> Fixed:
         (stack, rows, width), count = tables.shape, starts.shape[1]
-        by_one_hot = _one_hot_cost(rows, stack * count)
+        by_one_hot = one_hot_cost(rows, stack * count)
         base = math.isqrt(rows - 1) + 1
         by_blocks = _BIT.stacked(stack * count * base).repeated(2) + _PRODUCT.stacked(stack * count * base * width)
         if self.window == 1 and by_blocks.weight < by_one_hot.weight:

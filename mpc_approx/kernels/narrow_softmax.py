@@ -36,9 +36,9 @@ class NarrowSoftmax(Softmax):
 
     largest_exponential = math.exp(2 / _STEPS_PER_UNIT)
 
-    def _exponentials(self, x: Fixed, where: Fixed | None) -> tuple[list[Fixed], list[Fixed]]:
+    def exponentials(self, x: Fixed, where: Fixed | None) -> tuple[list[Fixed], list[Fixed]]:
         if not x.arithmetic.rounds:
-            return super()._exponentials(x, where)
+            return super().exponentials(x, where)
         blocks = to_blocks(x, self.spans)
         rows = _Rows.of(blocks)
         half_exp = self.half_exp(x.shape[-1])

@@ -17,7 +17,7 @@ from mpc_approx.circuit.cost import Cost, price
 from mpc_approx.circuit.fixed import Fixed, concatenate
 from mpc_approx.circuit.primitive import Replacement
 from mpc_approx.circuit.together import negative_together
-from mpc_approx.kernels.lookup import _one_hot_cost, one_hot
+from mpc_approx.kernels.lookup import one_hot, one_hot_cost
 from mpc_approx.kernels.matmul import stacked_matmul, weighted_rows
 from mpc_approx.kernels.networks import Comparator, selection_network
 from mpc_approx.kernels.tournament import first_maximum, maxima
@@ -124,7 +124,7 @@ def _top_by_rank(x: Fixed, k: int) -> _Top:
 
 
 def _cost_by_rank(rows: int, n: int, k: int) -> Cost:
-    return _COMPARISON.stacked(rows * n * (n // 2)) + _one_hot_cost(k + 1, rows * n) + _PRODUCT.stacked(rows * k)
+    return _COMPARISON.stacked(rows * n * (n // 2)) + one_hot_cost(k + 1, rows * n) + _PRODUCT.stacked(rows * k)
 
 
 def _top_by_groups(x: Fixed, k: int) -> _Top:
@@ -152,7 +152,7 @@ def _cost_by_groups(rows: int, n: int, k: int) -> Cost:
     count, step = math.ceil(n / size), _COMPARISON + _PRODUCT
     cost = Cost(step.bytes * rows * (n - count), step.messages * math.ceil(math.log2(size)))
     for length in count, k * size:
-        cost += _cheapest(rows, length, k).cost + _one_hot_cost(length, rows * k) + _PRODUCT.stacked(rows * k)
+        cost += _cheapest(rows, length, k).cost + one_hot_cost(length, rows * k) + _PRODUCT.stacked(rows * k)
     return cost + _cheapest(rows, k, k).cost
 
 

@@ -60,7 +60,7 @@ class Softmax(Replacement):
 
     def unnormalised(self, x: Fixed, where: Fixed | None = None) -> tuple[list[Fixed], list[Fixed]]:
         """For each block, the exponentials, and for each of its rows `reciprocal_boost` over their sum."""
-        _, exps = self._exponentials(x, where)
+        _, exps = self.exponentials(x, where)
         parts = truncate_together([*exps, *(block.sum(keepdims=True) for block in exps)])
         exps, totals = parts[: len(exps)], parts[len(exps) :]
         return exps, together(lambda total: self._reciprocal(total, x.shape[-1]), totals)
@@ -76,7 +76,7 @@ class Softmax(Replacement):
         """exp(x/2). Its square is never negative, and has a smaller error where that matters."""
         return catalogue.half_exp(self.choice or "default", row)
 
-    def _exponentials(self, x: Fixed, where: Fixed | None) -> tuple[list[Fixed], list[Fixed]]:
+    def exponentials(self, x: Fixed, where: Fixed | None) -> tuple[list[Fixed], list[Fixed]]:
         """For each block, the rows' maxima, and exp(x − maximum) at degree 2."""
         if not x.arithmetic.oblivious:  # SPU does the same when it encodes a number.
             x = x.map(lambda a: jnp.clip(jnp.nan_to_num(a.astype(x.data.dtype)), _LOWEST, -_LOWEST))

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from mpc_approx.compiler.graph import Builder, Graph, Node
+from mpc_approx.compiler.passes.prune import same_axis
 from mpc_approx.compiler.passes.simplify import scaled
 from mpc_approx.compiler.patterns import either, op, rewrite, rule, scalar, var
 from mpc_approx.compiler.recognize.operands import activation, as_rows, negated
@@ -97,6 +98,4 @@ def _axis_before(moved: Node, axis: int) -> int | None:
     """The axis of the operand that a move turns into this one, if there is one."""
     if moved.op != "reshape":
         return moved.params["permutation"][axis] if moved.op == "transpose" else axis
-    shape = moved.inputs[0].shape
-    place = math.prod(moved.shape[:axis]), moved.shape[axis]
-    return next((i for i, size in enumerate(shape) if (math.prod(shape[:i]), size) == place), None)
+    return same_axis(moved.shape, axis, moved.inputs[0].shape)

@@ -29,9 +29,9 @@ class FewRoundSoftmax(Softmax):
     # Whether the table holds a hundred straight lines, which take a product, or thousands of values.
     interpolates: bool = True
 
-    def _exponentials(self, x: Fixed, where: Fixed | None) -> tuple[list[Fixed], list[Fixed]]:
+    def exponentials(self, x: Fixed, where: Fixed | None) -> tuple[list[Fixed], list[Fixed]]:
         if not x.arithmetic.oblivious:
-            return super()._exponentials(x, where)
+            return super().exponentials(x, where)
         half_exp = self.half_exp(x.shape[-1]).stretched(self.scale)
         compared: circuits.Comparisons
         if self.sizes:
