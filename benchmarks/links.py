@@ -58,8 +58,7 @@ def measure(checkout, arguments):
             print(arguments.prompt, file=processes["client"].stdin, flush=True)
             row = json.loads(processes["client"].stdout.readline())
             rows.append(row | {"cpu": cpu_seconds(processes.values()) - before})
-        for role in "client", "owner", "helper":
-            processes[role].communicate()
+        processes["client"].communicate()
     return rows[1:]
 
 

@@ -22,9 +22,9 @@ from mpc_approx.runtime.cluster import ROLES
 def start(tmp_path, tiny_gpt2):
     with contextlib.ExitStack() as stack:
 
-        def start(role, file, *options):
+        def start(role, file, *options, once=True):
             command = [sys.executable, "-m", "mpc_approx", "party", role, "--cluster", file]
-            command += ["--key", tmp_path / f"{role}.key", *options]
+            command += ["--key", tmp_path / f"{role}.key", *options, *(["--once"] if once else [])]
             if role == "owner":
                 command += ["--weights", tiny_gpt2]
             pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -65,7 +65,7 @@ def test_prompts_over_tls_with_a_pause_and_a_refusal_between(cluster, start, tin
     client.stdin.close()
     assert [process.wait(60) for process in (owner, client, helper)] == [0, 2, 0]
     assert owner.stdout.read() == helper.stdout.read() == ""
-    assert owner.stderr.read().count("Tracing") == 1
+    assert owner.stderr.read().count("Tracing") == 2  # The first token and the next, for the first prompt alone.
 
 
 @pytest.mark.parametrize(
@@ -94,15 +94,26 @@ def test_a_lost_party_ends_the_others(cluster, start, victim, how, seconds):
 
 
 @pytest.mark.slow
-def test_ctrl_c_on_an_idle_client_parts_in_good_order(cluster, start):
-    file = cluster(tls=False)
-    owner, client, helper = (start(role, file) for role in ROLES)
-    print("w1 " * 5000, file=client.stdin, flush=True)
-    wait_for(client, "error")
+def test_the_service_outlives_a_killed_party_and_a_clients_ctrl_c(cluster, start, tiny_gpt2):
+    file, model = cluster(silence_seconds=3600), mpc_approx.load(tiny_gpt2)
+    owner, client, helper = (start(role, file, "--tokens", 1, "--json", once=False) for role in ROLES)
+
+    def assert_answers(prompt):
+        print(prompt, file=client.stdin, flush=True)
+        made = json.loads(client.stdout.readline())["token_ids"]
+        models_for_tests.assert_same_but_for_near_ties(model, prompt, made, 1)
+
+    assert_answers("w1 w2")
+    helper.kill()
+    helper = start("helper", file, once=False)
+    assert_answers("w3 w4")
     with pytest.raises(subprocess.TimeoutExpired):
         client.wait(3)
     client.send_signal(signal.SIGINT)
-    assert [process.wait(60) for process in (owner, client, helper)] == [0, 130, 0]
+    assert client.wait(60) == 130
+    with mpc_approx.party.join(file, "client", key=str(file.with_name("client.key"))) as generator:
+        models_for_tests.assert_same_but_for_near_ties(model, "w5 w6", generator.generate("w5 w6", 1).token_ids, 1)
+    assert owner.poll() is helper.poll() is None
 
 
 def test_a_wrong_certificate_is_refused(cluster, start, tmp_path):
@@ -131,6 +142,8 @@ def test_differences_are_named(cluster, start, tmp_path):
     [
         ({"tls": False, "helper.address": "host.invalid:9303"}, [], "need TLS"),
         ({"helper.address": "127.0.0.1"}, [], "host:port"),
+        ({"network": "quick"}, [], "Unknown network"),
+        ({"model": ""}, [], "names no model"),
         ({"modle": "x"}, [], "modle"),
         ({"owner.certificate": ""}, [], "every party"),
         ({}, [], "needs its private key"),
@@ -150,7 +163,7 @@ def test_a_busy_port_and_a_missing_party(cli, cluster):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         file = cluster(tls=False, connect_seconds=1, **{"helper.address": f"127.0.0.1:{busy.getsockname()[1]}"})
         assert "cannot listen" in cli("party", "helper", "--cluster", file)[2]
-    status, _, err = cli("party", "helper", "--cluster", file)
+    status, _, err = cli("party", "helper", "--cluster", file, "--once")
     assert status == 3
     assert "Check that all three parties run" in err
 

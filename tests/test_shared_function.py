@@ -1,13 +1,19 @@
 """A function's weights, shared once for inputs of any shape."""
 
 import concurrent.futures
+import contextlib
 import functools
+import subprocess
+import sys
+from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mpc_approx import Session, UsageError
+from mpc_approx import Session, UsageError, from_torch, party
+from mpc_approx.circuit.cost import NETWORKS
 from mpc_approx.inference import own_function
 from mpc_approx.inference.own_function import SharedFunction
 from mpc_approx.inference.shared import SharedWeights
@@ -82,3 +88,48 @@ def test_a_cluster_outlives_every_bad_call(cluster):
 def test_the_owner_needs_values():
     with pytest.raises(UsageError, match="only shapes"):
         SharedFunction(lambda weights, x: jnp.tanh(x), shapes_of(WEIGHTS))
+
+
+@pytest.mark.slow
+def test_the_example_on_three_hosts(cluster, tmp_path, random):
+    weights = {"first": random.normal(size=(8, 16)), "second": random.normal(size=(16, 3))}
+    inputs = random.normal(size=(20, 8))
+    logits = np.asarray(jax.nn.gelu(inputs @ weights["first"]) @ weights["second"])
+    is_clear = np.diff(np.sort(logits)[:, -2:])[:, 0] > 1
+    file, example = cluster(model="", silence_seconds=30), Path(__file__).parents[1] / "examples/three_hosts.py"
+    for role in ROLES:
+        (tmp_path / role).mkdir()
+    np.savez(tmp_path / "owner/weights.npz", **weights)
+
+    def start(role):
+        command = [sys.executable, example, role, file, tmp_path / f"{role}.key"]
+        process = stack.enter_context(subprocess.Popen(command, cwd=tmp_path / role, stdout=subprocess.PIPE, text=True))
+        stack.callback(process.kill)
+        return process
+
+    with contextlib.ExitStack() as stack:
+        start("owner")
+        start("helper")
+        for rows in slice(3), slice(3, None):  # Two clients, one after the other.
+            np.save(tmp_path / "client/inputs.npy", inputs[is_clear][rows])
+            assert start("client").communicate(timeout=300)[0].strip() == str(logits[is_clear][rows].argmax(-1))
+
+
+@pytest.mark.slow
+def test_a_pytorch_module_whose_weights_only_the_owner_has(cluster):
+    torch = pytest.importorskip("torch")
+    file, x = cluster(tls=False, silence_seconds=30, network="wan"), torch.linspace(-1, 1, 8).reshape(2, 4)
+
+    def build():
+        return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU(), torch.nn.Linear(8, 2)).eval()
+
+    module = build()
+    with torch.device("meta"):
+        empty = build()
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        for role, held in ("owner", module), ("helper", empty):
+            pool.submit(party.serve_function, file, role, *from_torch(held), once=True)
+        with party.join_function(file, "client", *from_torch(empty)) as private:
+            assert private.policy.network == NETWORKS["wan"]
+            result = private(x)
+    np.testing.assert_allclose(result, module(x).detach(), atol=0.02)

@@ -51,6 +51,7 @@ def main(cluster, weights):
     for role, options in ("owner", ["--weights", weights]), ("client", ["--tokens", 1, "--json"]), ("helper", []):
         (cluster.parent / role).mkdir()
         command = confined(role, sys.executable, "-m", "mpc_approx", "party", role, "--cluster", cluster, *options)
+        command.append("--once")
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         processes[role] = subprocess.Popen(command, env=os.environ | {"TMPDIR": str(cluster.parent / role)}, **pipes)
     for name, path in ("weights", weights / "flax_model.msgpack"), ("prompt", prompts / "prompt"):

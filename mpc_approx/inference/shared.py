@@ -7,7 +7,6 @@ that the others learn of it. They check the job, and then take part with shapes 
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import hashlib
 import json
@@ -85,6 +84,8 @@ class SharedWeights:
 
     Attributes:
       may_widen: whether to go on with wide circuits if the weights need them, which tells every party that they do.
+      announce: hears each stage of a set-up, unless its caller names another listener.
+      on_refusal: hears of each request that `serve` gives up.
       kept: whatever a kind of request keeps from one request to the next, under its own name.
     """
 
@@ -99,6 +100,8 @@ class SharedWeights:
         self.policy, self._shapes, self._read_weights = as_policy(policy), shapes_of(shapes), read_weights
         self.session, self._owns_session = session or Session(), session is None
         self.may_widen = not self.session.is_in_cluster
+        self.announce: Announce = lambda _: None
+        self.on_refusal: Callable[[Refusal], None] = lambda _: None
         self.kept: dict[str, Any] = {}
         self._parameters = sum(leaf.size for leaf in arrays_of(self._shapes))
         self._executables: dict[Hashable, Executable] = {}
@@ -125,9 +128,7 @@ class SharedWeights:
 
     # Programs.
 
-    def run(
-        self, key: Hashable, function: Callable[..., Any], *inputs: Any, announce: Announce = lambda _: None
-    ) -> Any:
+    def run(self, key: Hashable, function: Callable[..., Any], *inputs: Any, announce: Announce | None = None) -> Any:
         """Reveals `function(weights, *inputs)` to the client. The others pass only shapes, and get None."""
         inputs = numbers_as_arrays(inputs)
         executable = self.executable(key, function, *inputs, announce=announce)
@@ -139,7 +140,7 @@ class SharedWeights:
         function: Callable[..., Any],
         *inputs: Any,
         public: Collection[int] = (),
-        announce: Announce = lambda _: None,
+        announce: Announce | None = None,
     ) -> Executable:
         """Sets up `function(weights, *inputs)`, unless it is kept. It returns while compiling and sharing go on.
 
@@ -152,6 +153,7 @@ class SharedWeights:
         """
         shapes = jax.tree.map(_shape_on_spu, numbers_as_arrays(inputs))
         leaves, structure = jax.tree.flatten(shapes)
+        announce = announce or self.announce
         identity = key, structure, tuple(leaves), tuple(public)
         with self._turn:
             # Inserting it anew keeps the dictionary in order of last use.
@@ -161,10 +163,10 @@ class SharedWeights:
                 self._drop_oldest()
         return executable
 
-    def wait(self, *executables: Executable, announce: Announce = lambda _: None) -> None:
+    def wait(self, *executables: Executable, announce: Announce | None = None) -> None:
         """Returns once these are compiled and their weights shared. Only a caller that times its runs needs this."""
         if waiting := [each.program for each in executables if not each.program.is_compiled]:
-            announce("Compiling")
+            (announce or self.announce)("Compiling")
             for program in waiting:
                 _ = program.text
         self.session.wait()
@@ -186,7 +188,7 @@ class SharedWeights:
             needs_wide = isinstance(error, RangeError) or isinstance(error.__cause__, RangeError)
             if not (self.may_widen and self.session.exchange(needs_wide)["owner"]):
                 raise
-        self.policy = _widened(self.policy)
+        self.policy = self.policy.widened()
         return self._compile_and_share(function, shapes, public, announce)
 
     def _compile_and_share(
@@ -255,7 +257,8 @@ class SharedWeights:
 
         facts = {f"the version of {name}": versions.installed(name) for name in ("spu", "jax")}
         facts |= {"the version of mpc-approx": __version__, "the policy": _digest(self.policy.to_json())}
-        self.session.agree({**facts, "whether circuits may widen": self.may_widen, **self.description})
+        facts |= {"the network": repr(self.policy.network), "whether circuits may widen": repr(self.may_widen)}
+        self.session.agree(facts | self.description)
 
     @contextlib.contextmanager
     def request(self, kind: str, job: Any) -> Iterator[None]:
@@ -272,7 +275,7 @@ class SharedWeights:
                 self._accept(self.session.exchange(message)["client"])
                 yield
 
-    def serve(self, *, on_refusal: Callable[[Refusal], None] = lambda _: None) -> int:
+    def serve(self) -> int:
         """For the owner and the helper: takes part in each request until the client leaves. Returns how many."""
         if "client" in self.session.roles:
             raise UsageError("Only a cluster's owner and helper serve. The client makes requests.")
@@ -284,7 +287,7 @@ class SharedWeights:
                     kind.take_part(self, job)
                 served += 1
             except Refusal as refusal:
-                on_refusal(refusal)
+                self.on_refusal(refusal)
         return served
 
     def _accept(self, message: Any) -> tuple[Kind, Job]:
@@ -357,12 +360,6 @@ def _is_closed_over(program: OptimizedProgram, name: str) -> bool:
         return False
     closed_over = {node.params["name"] for node in model.weight_nodes[-len(model.closed_over) :]}
     return any(node.op == "input" and node.params["name"] in closed_over for node in in_order([program.shared[name]]))
-
-
-def _widened(policy: Policy) -> Policy:
-    wide = copy.copy(policy)
-    object.__setattr__(wide, "wide", True)
-    return wide
 
 
 def _digest(text: str) -> str:

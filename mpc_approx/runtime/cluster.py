@@ -10,11 +10,19 @@ from typing import Literal
 
 import tomli
 
+from mpc_approx.circuit.cost import as_network
 from mpc_approx.errors import UsageError
 from mpc_approx.support import files
 
 # In the order of their ranks.
 ROLES = ("owner", "client", "helper")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 @dataclass(frozen=True)
@@ -36,10 +44,7 @@ class Party:
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.endpoint[0]).is_loopback
-        except ValueError:
-            return self.endpoint[0] == "localhost"
+        return is_loopback(self.endpoint[0])
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,8 @@ class Cluster:
             )
         if not (1 <= self.connect_seconds <= 86400 and 3 <= self.silence_seconds <= 86400):
             raise UsageError("connect_seconds must be from 1, and silence_seconds from 3, up to 86400")
+        if self.network:
+            as_network(self.network)
 
     @property
     def parties(self) -> list[Party]:
