@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mpc_approx.errors import RunError, UsageError, require_choice
+from mpc_approx.inference import tasks  # noqa: F401  Its import teaches the owner and the helper these requests.
 from mpc_approx.inference.generation import Generator, Progress
 from mpc_approx.inference.own_function import MAX_ELEMENTS, SharedFunction
 from mpc_approx.inference.shared import SharedModel, SharedWeights

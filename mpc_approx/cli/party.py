@@ -77,6 +77,8 @@ def run(options: argparse.Namespace) -> int:
             return 0
         name = options.model or common.DEFAULT_MODEL
         model = party.load_model(cluster, "client") if cluster else models.load(name)
+        if not model.generates:
+            raise UsageError(f"{model.name} does not generate text. The client of its task is `mpc-approx run`.")
         for prompt in prompts:  # Refuse now what would fail after the others have been kept waiting.
             make_request(model, prompt, **generate.settings(options))
         cluster = cluster or Cluster.load(stack.enter_context(party.local_cluster(name, options.policy or "default")))
