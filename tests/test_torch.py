@@ -243,6 +243,7 @@ def test_every_tensor_that_a_module_holds_stays_out_of_programs_and_pickles():
     module.register_buffer("saved", hidden[0])
     module.register_buffer("unsaved", hidden[1], persistent=False)
     module.nested = {"deep": [functools.partial(torch.add, hidden[3])]}
+    module.register_forward_hook(lambda *_: None if hidden else module)
     x = torch.randn(2, 8)
     function, weights = mpc_approx.from_torch(module, x)
     assert len(weights) == 6
@@ -252,6 +253,8 @@ def test_every_tensor_that_a_module_holds_stays_out_of_programs_and_pickles():
         assert not any(value.tobytes() in pickled for value in weights.values())
         assert module.open.numpy().tobytes() in pickled
         assert_close(cloudpickle.loads(pickled)(arguments, x.numpy()), module(x))
+    again = mpc_approx.prepare(cloudpickle.loads(cloudpickle.dumps(function)), weights, x.numpy())
+    assert_close(again.run(again.weights, x.numpy()), module(x))
     constants = jax.make_jaxpr(function)(weights, x.numpy()).consts
     assert [np.ravel(each).tolist() for each in constants] == [module.open.tolist()]
 
@@ -339,6 +342,7 @@ def test_bad_calls_are_refused():
         ((x, x), "must be the weights"),
         (({}, x), "lack 'places.weight'"),
         (({"places.weight": x}, x), r"shape \(3, 2\), not \(4, 2\)"),
+        ((weights, transformers.DynamicCache()), "An input is a DynamicCache"),
         ((weights, x, x), "Too many inputs"),
         ((weights, np.full((3, 2), 2**40)), "does not fit in 32 bits"),
     ]:

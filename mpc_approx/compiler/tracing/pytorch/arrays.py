@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -51,23 +51,17 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return tensor.numpy()
 
 
-def plain(tree: Any) -> Any:
-    """The same values in containers that JAX knows. The key-value caches that transformers returns are left out."""
+def plain(tree: Any, *, omit: Callable[[Any], bool] = lambda _: False) -> Any:
+    """The same values in containers that JAX knows."""
     if isinstance(tree, Mapping):
-        entries = {name: plain(value) for name, value in tree.items() if not _is_cache(value)}
+        entries = {name: plain(value, omit=omit) for name, value in tree.items() if not omit(value)}
         # JAX sorts a dict's keys, but the logits should stay a model's first output.
         return OrderedDict(entries) if isinstance(tree, OrderedDict) else entries
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        return plain({field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)})
+        return plain({field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}, omit=omit)
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
-        return type(tree)(*map(plain, tree))
+        return type(tree)(*(plain(value, omit=omit) for value in tree))
     if isinstance(tree, tuple | list):
-        values = [plain(value) for value in tree if not _is_cache(value)]
+        values = [plain(value, omit=omit) for value in tree if not omit(value)]
         return values if isinstance(tree, list) else tuple(values)
     return tree
-
-
-def _is_cache(value: Any) -> bool:
-    return any(
-        (kind.__module__, kind.__name__) == ("transformers.cache_utils", "Cache") for kind in type(value).__mro__
-    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import os
 import threading
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from mpc_approx.compiler.tracing import pickling
 from mpc_approx.compiler.tracing.pytorch import arrays, saved, weights
 from mpc_approx.compiler.tracing.pytorch.recorder import Recorder, as_state, known, variable
 from mpc_approx.compiler.tracing.pytorch.recording import Recording, place, pruned
@@ -35,6 +37,8 @@ def convert(module: Any, examples: Sequence[Any], keywords: Mapping[str, Any]) -
     if isinstance(skeleton, saved.SavedProgram):
         positional, template = len(skeleton.arguments[0]), {**skeleton.keywords, **keywords}
     settings = {name: value for name, value in template.items() if not any(map(_is_array, _leaves(value)))}
+    for value in _leaves(settings):
+        _setting(value)
     function = TorchFunction(skeleton, positional, [name for name in template if name not in settings], settings)
     if examples or keywords.keys() - settings.keys():
         function.recording(*examples, **keywords)
@@ -64,7 +68,9 @@ class TorchFunction:
         self._recorded = functools.lru_cache(_RECORDINGS_KEPT)(self._record)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TorchFunction, (self.skeleton, self.positional, self.keywords, self.settings)
+        """The module's hooks and local classes may close over its tensors, and cloudpickle would take those along."""
+        remake = functools.partial(TorchFunction, self.skeleton, self.positional, self.keywords, self.settings)
+        return _unpickled, (pickling.dumps_without_secrets(remake, small_too=True),)
 
     def __call__(self, weights: Mapping[str, Any], /, *inputs: Any, **keywords: Any) -> Any:
         recording = self.recording(*inputs, **keywords)
@@ -74,7 +80,7 @@ class TorchFunction:
 
     def recording(self, /, *inputs: Any, **keywords: Any) -> Recording:
         leaves, tree = jax.tree.flatten(arrays.plain(self._arguments(inputs, keywords)))
-        return self._recorded(tree, tuple(self._layout(x) if _is_array(x) else _Setting(type(x), x) for x in leaves))
+        return self._recorded(tree, tuple(self._layout(x) if _is_array(x) else _setting(x) for x in leaves))
 
     def _arguments(self, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, Any]:
         """`prepare` and SPU pass inputs by position, so those past the examples' own stand for their keywords."""
@@ -118,7 +124,7 @@ class TorchFunction:
                     f"{self.skeleton.name} fails in {place(recorder.paths[-1])} on inputs of shapes {shapes}. "
                     f"{type(error).__name__}: {error}"
                 ) from error
-            output = jax.tree.map(functools.partial(_returned, recorder), arrays.plain(output))
+            output = jax.tree.map(functools.partial(_returned, recorder), arrays.plain(output, omit=_is_cache))
         secret = {name: x.memory.value for name, x in tensors.items() if not x.is_known}
         return pruned(secret, variables, recorder.steps, output)
 
@@ -129,6 +135,19 @@ class _Setting:
 
     kind: type
     value: Any
+
+
+def _unpickled(pickled: bytes) -> TorchFunction:
+    return pickling.loads(pickled)()
+
+
+def _setting(value: Any) -> _Setting:
+    if not isinstance(value, int | float | str | enum.Enum | torch.dtype | torch.device):
+        raise UsageError(
+            f"An input is a {type(value).__name__}. Pass arrays, alone or in tuples, lists and dicts, and build other "
+            "objects from them in the forward method of a wrapping module."
+        )
+    return _Setting(type(value), value)
 
 
 def _stand_in(held: weights.Held) -> Traced:
@@ -145,6 +164,13 @@ def _is_array(leaf: Any) -> bool:
 
 def _leaves(tree: Any) -> list[Any]:
     return jax.tree.leaves(arrays.plain(tree))
+
+
+def _is_cache(value: Any) -> bool:
+    """Whether it is the key-value cache that transformers returns unasked, which must not be revealed."""
+    return any(
+        (kind.__module__, kind.__name__) == ("transformers.cache_utils", "Cache") for kind in type(value).__mro__
+    )
 
 
 def _returned(recorder: Recorder, leaf: Any) -> Any:

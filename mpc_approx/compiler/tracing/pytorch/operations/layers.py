@@ -67,10 +67,17 @@ def rms_norm(
 
 @operation("native_group_norm")
 def group_norm(
-    outs: list[Out], x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes_and_epsilon: float
+    outs: list[Out],
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    _batch: int,
+    _channels: int,
+    _area: int,
+    groups: int,
+    epsilon: float,
 ) -> list[Tensor]:
-    batch, _channels, _area, groups, epsilon = sizes_and_epsilon
-    y, *statistics = _normalized(x.reshape(batch, groups, -1), [2], epsilon)
+    y, *statistics = _normalized(x.reshape(len(x), groups, -1), [2], epsilon)
     return [_affine(y.reshape(x.shape), *_by_channel(x, weight, bias)), *(each[..., 0] for each in statistics)]
 
 
