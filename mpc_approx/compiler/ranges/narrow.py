@@ -77,7 +77,8 @@ class _Narrowing:
             return self._softmax(builder, node)
         if isinstance(node.kernel, Matmul):
             for side, operand in enumerate(original.inputs):
-                if len(self._graph.users[operand]) == 1 and (found := self._attention(builder, node, side)):
+                has_other_readers = any(len(self._graph.users[x]) > 1 for x in (operand, _before_stacking(operand)))
+                if not has_other_readers and (found := self._attention(builder, node, side)):
                     return found
         return None
 
@@ -111,11 +112,11 @@ class _Narrowing:
         return builder.kernel(NarrowSoftmax(softmax.scale, softmax.spans, choice=softmax.choice), x)
 
     def _attention(self, builder: Builder, node: Node, side: int) -> Node | None:
-        probabilities, values = node.inputs[side], node.inputs[1 - side]
+        probabilities, values = _before_stacking(node.inputs[side]), node.inputs[1 - side]
         softmax, product = probabilities.kernel, node.kernel
         if type(softmax) not in (Softmax, NarrowSoftmax) or len(probabilities.inputs) > 1:
             return None
-        *outer, row = probabilities.shape
+        *outer, row = node.inputs[side].shape
         sums_rows = tuple(product.dimensions[0][side]) == (len(outer),)
         if not sums_rows or product.spans or product.order_only or row > attention.MAX_ROW:
             return None
@@ -126,7 +127,14 @@ class _Narrowing:
             Premise("every attended value", node.path, bound, attention.VALUE_RANGE)
         ):
             return None
-        return builder.kernel(attention.Attend(softmax, product, side), probabilities.inputs[0], values)
+        scores = builder.reshape(probabilities.inputs[0], node.inputs[side].shape)
+        return builder.kernel(attention.Attend(softmax, product, side), scores, values)
+
+
+def _before_stacking(node: Node) -> Node:
+    """The node before a reshape that leaves its matrices as they are, as PyTorch's merges the batch with the heads."""
+    is_stacking = node.op == "reshape" and len(node.shape) > 1 and node.shape[-2:] == node.inputs[0].shape[-2:]
+    return node.inputs[0] if is_stacking else node
 
 
 class _Split(NamedTuple):
