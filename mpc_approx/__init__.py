@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from mpc_approx.fitting import fit
     from mpc_approx.hijack import approximate
     from mpc_approx.inference.generation import Generator, generate
+    from mpc_approx.inference.own_function import SharedFunction
     from mpc_approx.inference.programs import prepare_generation
+    from mpc_approx.inference.shared import SharedModel
+    from mpc_approx.inference.tasks import pipeline
     from mpc_approx.models import load
     from mpc_approx.policy.rules import Policy
     from mpc_approx.reports.page import write_report
@@ -36,6 +39,8 @@ __all__ = [
     "Policy",
     "RunError",
     "Session",
+    "SharedFunction",
+    "SharedModel",
     "UsageError",
     "activations",
     "approximate",
@@ -48,6 +53,7 @@ __all__ = [
     "layers",
     "load",
     "party",
+    "pipeline",
     "plot_fit",
     "prepare",
     "prepare_generation",
@@ -70,12 +76,15 @@ _HOMES = {
     "load": "models",
     "Piecewise": "fits.piecewise",
     "Policy": "policy.rules",
+    "pipeline": "inference.tasks",
     "plot_fit": "reports.plots",
     "prepare": "compiler.prepare",
     "prepare_generation": "inference.programs",
     "profile": "analysis.profiling",
     "public": "compiler.tracing.secrecy",
     "Session": "runtime.session",
+    "SharedFunction": "inference.own_function",
+    "SharedModel": "inference.shared",
     "show": "reports.terminal",
     "write_report": "reports.page",
 }

@@ -27,7 +27,7 @@ from mpc_approx.kernels.fused import Fused, fuse
 SMALLEST_ALPHA, LARGEST_ALPHA = 1 / 64, 8
 
 # The fused circuit rounds differently. The errors stated for the shipped fits leave it this much room.
-_ROUNDING_ROOM = 1.03
+ROUNDING_ROOM = 1.03
 
 
 class _ExponentialUnit(NamedTuple):
@@ -144,5 +144,5 @@ def _holds_when_blurred(kernel: Activation) -> bool:
     if kernel.alpha == 1 and kernel.function in LIMITS:
         limited = dataclasses.replace(target, limits=LIMITS[kernel.function])
         target = limited if worst_error(fit, limited) < math.inf else target  # A user's fit need not have limits.
-    room = 1 if fit is kernel.choice else _ROUNDING_ROOM
+    room = 1 if fit is kernel.choice else ROUNDING_ROOM
     return worst_blurred_error(fit, target, kernel.evaluate) <= fit.max_error * room

@@ -24,7 +24,7 @@ from mpc_approx.fits.functions import LIMITS
 from mpc_approx.fits.piecewise import Piecewise
 from mpc_approx.fits.solver.search import blurred_if_free, sample_error, search
 from mpc_approx.fits.solver.target import EVERYWHERE, Samples
-from mpc_approx.kernels.activation import Activation
+from mpc_approx.kernels.activation import ROUNDING_ROOM, Activation
 from mpc_approx.kernels.softmax import Softmax
 from mpc_approx.models.model import Model
 from mpc_approx.policy.ledger import Ledger
@@ -143,7 +143,7 @@ def _options(site: _Site, form: np.ndarray, nodes: list[Node]) -> list[_Option]:
     target = dataclasses.replace(target, samples=Samples(BINS, mixing), limits=LIMITS.get(kernel.function, EVERYWHERE))
     targets = [dataclasses.replace(target, budget=default.max_error * factor) for factor in _BUDGETS]
     found = [blurred_if_free(fit, each) for each in targets if (fit := search(each))]
-    fits = [dataclasses.replace(fit, max_error=fit.max_error * fuse.ROUNDING_ROOM) for fit in (default, *found)]
+    fits = [dataclasses.replace(fit, max_error=fit.max_error * ROUNDING_ROOM) for fit in (default, *found)]
 
     def sent(choice: Piecewise | str) -> float:
         chosen = dataclasses.replace(kernel, choice=choice)

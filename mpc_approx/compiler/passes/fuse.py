@@ -9,11 +9,8 @@ from mpc_approx.compiler.graph import Builder, Graph, Node
 from mpc_approx.compiler.patterns import either, kernel, moved, op, rewrite, rule, var
 from mpc_approx.fits.solver.bound import worst_error
 from mpc_approx.fits.solver.target import Target
-from mpc_approx.kernels.activation import Activation
+from mpc_approx.kernels.activation import ROUNDING_ROOM, Activation
 from mpc_approx.kernels.fused import fuse
-
-# The fused circuit rounds differently. The errors stated for the shipped fits leave it this much room.
-ROUNDING_ROOM = 1.03
 
 _PRODUCT = op({"dot_general", "conv_general_dilated"}, dtype="float")
 # Under `approximate()`, weights are inputs like any other. Anything else that is added might be a mask.
