@@ -7,30 +7,9 @@ import numpy as np
 import transformers
 
 WORDS = [
-    "the",
-    "a",
-    "is",
-    "was",
-    "in",
-    "of",
-    "where",
-    "who",
-    "born",
-    "film",
-    "dog",
-    "ada",
-    "london",
-    "paris",
-    "love",
-    "warm",
-    "dull",
-    "walk",
-    ".",
-    "?",
-    "##s",
-    "##lace",
-    "##ing",
-]
+    "the", "a", "is", "was", "in", "of", "where", "who", "born", "film", "dog", "ada", "london", "paris", "love",
+    "warm", "dull", "walk", ".", "?", "##s", "##lace", "##ing",
+]  # fmt: skip
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
 TAGS = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -91,14 +91,18 @@ def _tag(entity):
 @pytest.mark.parametrize(
     ("strategy", "wanted"),
     [
-        ("simple", [("PER", "ada love", 0, 8), ("LOC", "##lace", 8, 12), ("LOC", "london", 16, 22), ("LOC", "zzz", 23, 26)]),
-        ("first", [("PER", "ada lovelace", 0, 12), ("LOC", "london", 16, 22), ("LOC", "zzz", 23, 26)]),
+        ("simple", [("PER", "ada love", 0, 8), ("LOC", "##lace", 8, 12)]),
+        ("first", [("PER", "ada lovelace", 0, 12)]),
     ],
 )  # fmt: skip
 def test_entities_are_joined(folder, strategy, wanted):
     plan = plan_of(folder("token-classification"), ["Ada Lovelace in London zzz"], aggregation_strategy=strategy)
     entities = plan.task.result(plan.rows[0], [{"indices": np.array([0, 1, 2, 4, 0, 3, 3, 0])}], plan.options)
-    assert [tuple(entity.values()) for entity in entities] == wanted
+    assert [tuple(entity.values()) for entity in entities] == [
+        *wanted,
+        ("LOC", "london", 16, 22),
+        ("LOC", "zzz", 23, 26),
+    ]
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -42,7 +43,7 @@ class TokenClassification(TextTask):
         words = row.encoding.word_ids()
         labelled = np.array([word is not None for word in words])
         if options.aggregation_strategy == "first":
-            labelled[1:] &= np.array([word != before for before, word in zip(words, words[1:], strict=False)], bool)
+            labelled[1:] &= np.array([word != before for before, word in itertools.pairwise(words)], bool)
         row.per_token["labelled"] = labelled
         return [row]
 

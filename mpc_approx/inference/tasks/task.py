@@ -50,7 +50,7 @@ class Row:
 
 
 class Task(abc.ABC):
-    """One task on one model. Parties other than the client use only `check`, `shapes` and `run`, and so no tokenizer."""
+    """One task on one model. The owner and the helper use only `check`, `shapes` and `run`, and no tokenizer."""
 
     name: ClassVar[str]
     aliases: ClassVar[tuple[str, ...]] = ()
