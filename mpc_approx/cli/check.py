@@ -6,13 +6,15 @@ It exits with 1 if the check fails. It reveals every intermediate value, so use 
   mpc-approx check
   mpc-approx check "Once upon a time" --recipe tutorial --html report.html
   mpc-approx check --text sample.txt --spu
+  mpc-approx check --model dslim/bert-base-NER --input sentences.txt
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 
-from mpc_approx.cli import common
+from mpc_approx.cli import common, task_inputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="E",
         help="for a model without logits, fail above this distance over a row's length (default: 0.045)",
     )
+    task_inputs.add_arguments(parser)
     common.add_report(parser)
 
 
@@ -58,14 +61,16 @@ def run(options: argparse.Namespace) -> int:
     prompts, text = common.prompts(options), options.text and files.read_text(options.text)
     from mpc_approx import models
     from mpc_approx.analysis.quality.hub_models import check_model
+    from mpc_approx.analysis.tasks import check_task
 
-    result = check_model(
-        models.load(options.model, revision=options.revision),
-        prompts,
-        text,
-        tokens=options.tokens,
-        length=options.length,
-        rows=options.rows,
+    model = models.load(options.model, revision=options.revision)
+    task = task_inputs.task_to_examine(model, options, by_default=not options.text)
+    if task:
+        check = functools.partial(check_task, task_inputs.plan_to_examine(task, prompts, options))
+    else:
+        sizes = {"tokens": options.tokens, "length": options.length, "rows": options.rows}
+        check = functools.partial(check_model, model, prompts, text, **sizes)
+    result = check(
         policy=options.policy,
         under=options.under,
         spu=options.spu,

@@ -58,7 +58,7 @@ def blame(emulator: Emulator, arrays: Sequence[np.ndarray], measure: Callable[[l
         wrapped.extend(filter(None, [_integer_wrap(node, result)]))
 
     if not measure(emulator.run(arrays, everyone, note_wrap)).passes:
-        return wrapped[0] if wrapped else _wrong_when_exact()
+        return wrapped[0] if wrapped else _wrong_when_exact(emulator)
 
     def note_step(node: Node, operands: list[np.ndarray], result: np.ndarray) -> None:
         step = _compare(node, operands, result, emulator.settings.format)
@@ -76,7 +76,7 @@ def blame(emulator: Emulator, arrays: Sequence[np.ndarray], measure: Callable[[l
         if excess[group[0]] > 1:
             break
     if not excess:
-        return _wrong_when_exact()
+        return _wrong_when_exact(emulator)
     guilty = max(excess, key=excess.__getitem__)
     return _explain(guilty, steps[guilty], emulator.settings)
 
@@ -91,7 +91,11 @@ def _integer_wrap(node: Node, result: np.ndarray) -> Fault | None:
     return Fault("integer-wrap", node.path, node.kind, float(outside[0]), what, "Cast to a wider dtype first, or clip.")
 
 
-def _wrong_when_exact() -> Fault:
+def _wrong_when_exact(emulator: Emulator) -> Fault:
+    # A fit that stands alone, as an activation's derivative does, has no exact form to be mended with.
+    if fit := next((node for node in emulator.nodes if isinstance(node.kernel, Piecewise)), None):
+        what = "A fit, such as the one for an activation's derivative, is too coarse for this output."
+        return Fault("approximation", fit.path, fit.kind, None, what, 'Choose "exact" for that activation.')
     what = (
         "The program differs from the function even when each step is computed in doubles. Either the function "
         "loses its digits in float32, or it needs infinity or NaN, or one of our rewrites changed its meaning."
