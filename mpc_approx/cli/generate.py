@@ -40,6 +40,15 @@ def add_network(parser: argparse.ArgumentParser) -> None:
 def add_request(parser: argparse.ArgumentParser) -> None:
     common.add_prompts(parser)
     parser.add_argument(
+        "--prefix", metavar="TEXT", help="text before each prompt, which the owner reads and computes in the clear"
+    )
+    parser.add_argument("--stream", action="store_true", help="show the text as it is made")
+    add_decoding(parser)
+
+
+def add_decoding(parser: argparse.ArgumentParser) -> None:
+    """The options that a chat has too."""
+    parser.add_argument(
         "--temperature", type=float, default=0.0, metavar="T", help="sample at this temperature (default: 0, greedy)"
     )
     parser.add_argument("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens; 0 for all")
@@ -50,7 +59,6 @@ def add_request(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--pad-to", type=int, default=0, metavar="N", help="pad prompts to N tokens, to keep their length secret"
     )
-    parser.add_argument("--stream", action="store_true", help="show the text as it is made")
     parser.add_argument(
         "--stop-early", action="store_true", help="stop at the end of the text; the other parties learn its length"
     )
@@ -88,7 +96,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def settings(options: argparse.Namespace) -> dict[str, Any]:
-    names = "tokens", "temperature", "top_k", "top_p", "seed", "pad_to", "stop_early", "ignore"
+    names = "tokens", "temperature", "top_k", "top_p", "seed", "pad_to", "prefix", "stop_early", "ignore"
     return {name: getattr(options, name) for name in names}
 
 
@@ -100,11 +108,17 @@ def request(generator: Generator, prompt: str | list[str], options: argparse.Nam
 
 
 def show(model: Model, prompts: list[str], result: Generation, options: argparse.Namespace) -> None:
-    from mpc_approx.reports import tables, terminal
+    from mpc_approx.reports import terminal
 
     if options.json:
         return common.print_json(result)
     for prompt, text in zip(prompts, [result.text] if isinstance(result.text, str) else result.text, strict=True):
-        print(terminal.plain(prompt + text if model.writer.continues_prompt else text))
+        print(terminal.plain((options.prefix or "") + prompt + text if model.writer.continues_prompt else text))
+    print(f"\n{cost_line(result)}", flush=True)
+
+
+def cost_line(result: Generation) -> str:
+    from mpc_approx.reports import tables
+
     traffic = f"{tables.size(result.bytes)} sent by all parties, {result.messages:,} messages"
-    print(f"\n{traffic}, {result.seconds:.1f} seconds, after {result.setup_seconds:.1f} seconds of set-up", flush=True)
+    return f"{traffic}, {result.seconds:.1f} seconds, after {result.setup_seconds:.1f} seconds of set-up"

@@ -2,56 +2,39 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from mpc_approx import DEFAULT_MODEL
-from mpc_approx.circuit.cost import Cost, Network
+from mpc_approx.circuit.cost import Network
 from mpc_approx.errors import UsageError
+from mpc_approx.inference import clear_prefix
+from mpc_approx.inference.chat import OWNERS_OPENING, Chat, check_system
 from mpc_approx.inference.decoding import Decoder
-from mpc_approx.inference.programs import Executables, set_up
-from mpc_approx.inference.request import Job, Request, make_request
+from mpc_approx.inference.request import Job, Request, check_options, make_request
 from mpc_approx.inference.shared import SharedModel, request_kind
+from mpc_approx.inference.token_loop import (
+    PROGRESS,
+    Generation,
+    OnTokens,
+    Outcome,
+    Progress,
+    Stream,
+    TokenLoop,
+    quiet,
+    text_length,
+)
 from mpc_approx.models import Model, Prompt, load
 from mpc_approx.policy.rules import Policy, as_policy
 from mpc_approx.runtime.session import Session
-
-# Called with what is being done, the tokens made, and the tokens asked for.
-Progress = Callable[[str, int, int], None]
-# Called with the text so far, or for a list of prompts with the texts. Under `stop_early`, it may return True to stop.
-Stream = Callable[[Any], object]
-# Where a serving party keeps its `Progress` in `SharedModel.kept`.
-_PROGRESS = "progress"
-
-
-@dataclass(frozen=True)
-class Generation:
-    """The continuation, without the prompt. For a list of prompts, `text` and `token_ids` have an entry for each."""
-
-    text: str | list[str]
-    token_ids: list[int] | list[list[int]]
-    bytes: int
-    messages: int
-    seconds: float
-    setup_seconds: float
 
 
 class _Continuation(NamedTuple):
     text: str | list[str]
     token_ids: list[int] | list[list[int]]
-
-
-class _Outcome(NamedTuple):
-    # For each step, every prompt's new token. Only the client has them.
-    steps: list[np.ndarray]
-    cost: Cost
-    seconds: float
-    setup_seconds: float
 
 
 def generate(
@@ -69,6 +52,7 @@ def generate(
     top_p: float | None = None,
     seed: int | None = None,
     pad_to: int = 0,
+    prefix: str | None = None,
     stream: Stream | None = None,
     stop_early: bool = False,
     ignore: Collection[str] = (),
@@ -84,6 +68,7 @@ def generate(
             top_p=top_p,
             seed=seed,
             pad_to=pad_to,
+            prefix=prefix,
             stream=stream,
             stop_early=stop_early,
             ignore=ignore,
@@ -113,7 +98,7 @@ class Generator:
         session: Session | None = None,
         progress: Progress | None = None,
     ) -> None:
-        self._progress, self._owns_shared = progress or _quiet, not isinstance(model, SharedModel)
+        self._progress, self._owns_shared = progress or quiet, not isinstance(model, SharedModel)
         if not isinstance(model, SharedModel):
             policy = as_policy(policy)  # A bad one is refused before the model is fetched.
             if network is not None:
@@ -149,6 +134,7 @@ class Generator:
         top_p: float | None = None,
         seed: int | None = None,
         pad_to: int = 0,
+        prefix: str | None = None,
         stream: Stream | None = None,
         stop_early: bool = False,
         ignore: Collection[str] = (),
@@ -163,6 +149,8 @@ class Generator:
           top_p: sample among the fewest tokens that hold this much of the probability. Its default is from there too.
           seed: makes sampling repeatable.
           pad_to: pads prompts to this many tokens, so that their true lengths stay secret.
+          prefix: text before each prompt, which the owner gets to read, and computes in the clear. Before chat
+            messages, it is their system prompt.
           stream: called with the text so far after each token. With `stop_early`, it may return True to stop.
           stop_early: stop once every text has ended, which tells the other parties when that was.
           ignore: settings of generation_config.json that we lack, such as "num_beams", to go on without.
@@ -176,20 +164,64 @@ class Generator:
             top_p=top_p,
             seed=seed,
             pad_to=pad_to,
+            prefix=prefix,
             streamed=stream is not None,
             stop_early=stop_early,
             ignore=ignore,
         )
         decoder = Decoder(self.model, request.job)
-        with self.shared.request("generate", request.job):
-            outcome = _run(self.shared, decoder, request, stream, self._progress)
-        text, token_ids = _continuation(decoder, request, outcome.steps)
-        cost = outcome.cost
-        return Generation(text, token_ids, int(cost.bytes), int(cost.messages), outcome.seconds, outcome.setup_seconds)
 
-    def serve(self) -> int:
-        """For the owner and the helper: takes part in each job until the client leaves. Returns how many."""
-        self.shared.kept[_PROGRESS] = self._progress
+        def show(made: np.ndarray) -> object:
+            return stream and stream(_continuation(decoder, request, made).text)
+
+        with self.shared.request("generate", request.job):
+            outcome = _run(self.shared, decoder, request, self._progress, show)
+        return outcome.as_generation(*_continuation(decoder, request, outcome.tokens))
+
+    def chat(
+        self,
+        system: str | None = None,
+        *,
+        prefix: str | None = None,
+        tokens: int = 64,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        pad_to: int = 0,
+        stop_early: bool = False,
+        ignore: Collection[str] = (),
+    ) -> Chat:
+        """Starts a conversation in the model's chat template. The other options are `generate`'s, for each turn.
+
+        Args:
+          system: a system prompt, as secret as the messages.
+          prefix: in its place, a system prompt that the owner gets to read, and computes in the clear.
+        """
+        options = check_options(
+            self.model,
+            tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            pad_to=pad_to,
+            stop_early=stop_early,
+            ignore=ignore,
+        )
+        return Chat(self.shared, options, system=system, prefix=prefix, progress=self._progress)
+
+    def serve(self, *, system: str | None = None) -> int:
+        """For the owner and the helper: takes part in each job until the client leaves. Returns how many.
+
+        Args:
+          system: the owner's system prompt for every chat. The others learn only its length.
+        """
+        if system is not None:
+            if "owner" not in self.session.roles:
+                raise UsageError("Only the owner serves with a system prompt. Leave it out here.")
+            self.shared.kept[OWNERS_OPENING] = check_system(self.model, system)
+        self.shared.kept[PROGRESS] = self._progress
         return self.shared.serve()
 
     def agree_on_setup(self) -> None:
@@ -197,62 +229,27 @@ class Generator:
         self.shared.agree_on_setup()
 
 
-def _quiet(_stage: str, _made: int, _tokens: int) -> None:
-    pass
-
-
 @request_kind("generate", Job)
 def _take_part(shared: SharedModel, job: Job) -> None:
-    _run(shared, Decoder(shared.model, job), Request.blank(job), None, shared.kept.get(_PROGRESS, _quiet))
+    _run(shared, Decoder(shared.model, job), Request.blank(job), shared.kept.get(PROGRESS, quiet), None)
 
 
 def _run(
-    shared: SharedModel, decoder: Decoder, request: Request, stream: Stream | None, progress: Progress
-) -> _Outcome:
+    shared: SharedModel, decoder: Decoder, request: Request, progress: Progress, on_tokens: OnTokens | None
+) -> Outcome:
     """What all three parties do for one request."""
-    tokens = request.job.tokens
-    began = time.perf_counter()
-    executables = set_up(shared, decoder, lambda stage: progress(stage, 0, tokens))
-    started, cost_before = time.perf_counter(), shared.session.cost
-    steps = _make_tokens(executables, decoder, request, stream, progress)
-    seconds = time.perf_counter() - started
-    progress("Generating", tokens, tokens)
-    return _Outcome(steps, shared.cost_since(cost_before), seconds, started - began)
+    loop, past, length = TokenLoop(shared, decoder, request, progress), None, request.job.past
+    if length:
+        progress("Computing the prefix", 0, request.job.tokens)
+        past = clear_prefix.compute(shared, clear_prefix.tell_owner(shared, request.prefix, length), length)
+    return loop.run(past, on_tokens)
 
 
-def _make_tokens(
-    executables: Executables, decoder: Decoder, request: Request, stream: Stream | None, progress: Progress
-) -> list[np.ndarray]:
-    job, session = request.job, executables.first.session
-    random, prompt_lengths = np.random.default_rng(request.seed), request.mask.sum(1)
-    state, unrevealed, steps = None, [], []
-    for made in range(job.tokens):
-        progress("Generating", made, job.tokens)
-        noise = session.share(decoder.noise(request.temperature, random, request.top_p))
-        if state is not None and executables.step:
-            place = session.share(decoder.place(prompt_lengths, made), public=not decoder.hides_places)
-            state = executables.step(state, place, noise)
-        else:
-            ids, mask = session.share((request.ids, request.mask if job.padded else None))
-            state = executables.first(ids, mask, noise)
-        if not job.streamed:
-            unrevealed.append(state["token"])
-            continue
-
-        newest = session.reveal(state["token"])  # None but at the client.
-        steps.append(newest)
-        is_cancelled = stream is not None and stream(_continuation(decoder, request, steps).text) is True
-        has_ended = newest is not None and bool(np.isin(newest, decoder.constraints.eos_token_id).all())
-        if job.stop_early and session.exchange(is_cancelled or has_ended)["client"]:
-            break
-    return steps if job.streamed else session.reveal(unrevealed)
-
-
-def _continuation(decoder: Decoder, request: Request, steps: list[np.ndarray]) -> _Continuation:
+def _continuation(decoder: Decoder, request: Request, tokens: np.ndarray) -> _Continuation:
     """Each prompt's new tokens up to and including the one that ends it, and their text without that one."""
-    ends, texts, rows = decoder.constraints.eos_token_id, [], []
-    for prompt, row in zip(request.prompts, np.stack(steps, 1).tolist(), strict=True):
-        end = next((i for i, token in enumerate(row) if token in ends), len(row))
+    texts, rows = [], []
+    for prompt, row in zip(request.prompts, tokens.tolist(), strict=True):
+        end = text_length(decoder, row)
         texts.append(decoder.model.continuation(prompt, row[:end]))
         rows.append(row[: end + 1])
     return _Continuation(texts, rows) if request.is_batch else _Continuation(texts[0], rows[0])
