@@ -41,7 +41,7 @@ _T5 = (
 
 PORTS = {
     "bart": Port(
-        "BartModel BartForConditionalGeneration BartForSequenceClassification",
+        "BartModel BartForConditionalGeneration",
         "vocab_size d_model max_position_embeddings activation_function scale_embedding num_hidden_layers "
         "encoder_layers encoder_ffn_dim encoder_attention_heads decoder_layers decoder_ffn_dim decoder_attention_heads",
     ),
