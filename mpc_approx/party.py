@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from mpc_approx.errors import RunError, UsageError, require_choice
 from mpc_approx.inference import tasks  # noqa: F401  Its import teaches the owner and the helper these requests.
+from mpc_approx.inference.chat import check_system
 from mpc_approx.inference.generation import Generator, Progress
 from mpc_approx.inference.own_function import MAX_ELEMENTS, SharedFunction
 from mpc_approx.inference.shared import SharedModel, SharedWeights
@@ -58,6 +59,7 @@ def serve(
     *,
     key: str = "",
     weights: str = "",
+    system: str | None = None,
     once: bool = False,
     report: Callable[[str], None] = _to_standard_error,
     progress: Progress = lambda *_: None,
@@ -66,12 +68,22 @@ def serve(
 
     Args:
       cluster, role, key, weights, progress: as for `join`.
+      system: for the owner, a system prompt that opens every chat, and that the other parties are not given.
       once: return when the first client leaves, and raise `RunError` if a party is lost.
       report: hears of each refused request and each lost party.
     """
     cluster = _opened(cluster)
-    connect = functools.partial(join_model, cluster, role, load_model(cluster, role, weights), key=key)
-    _keep_serving(connect, lambda shared: Generator(shared, progress=progress).serve(), role, once, report, progress)
+    if system is not None and role != "owner":
+        raise UsageError(f"Only the owner has a system prompt of its own. Start the {role} without one.")
+    model = load_model(cluster, role, weights)
+    if system is not None:
+        check_system(model, system)
+
+    def serve_one_client(shared: SharedModel) -> None:
+        Generator(shared, progress=progress).serve(system=system)
+
+    connect = functools.partial(join_model, cluster, role, model, key=key)
+    _keep_serving(connect, serve_one_client, role, once, report, progress)
 
 
 def join_function(

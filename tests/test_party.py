@@ -149,6 +149,7 @@ def test_differences_are_named(cluster, start, tmp_path):
         ({}, [], "needs its private key"),
         ({}, ["--key", "owner.key"], "does not belong"),
         ({}, ["w1"], "Only the client"),
+        ({}, ["--system", "x"], "Only the owner takes"),
         ({}, ["--weights", "x"], "Only the owner"),
     ],
 )
@@ -157,6 +158,14 @@ def test_bad_settings(cli, cluster, monkeypatch, tmp_path, settings, options, me
     status, _, err = cli("party", "helper", *options, "--cluster", cluster(**settings))
     assert status == 2
     assert message in err
+
+
+def test_a_system_prompt_that_the_model_cannot_take_is_refused_at_the_start(cli, cluster, tiny_gpt2, tmp_path):
+    (tmp_path / "system").write_text("w1 w2")
+    options = "--weights", tiny_gpt2, "--system", tmp_path / "system", "--once"
+    status, _, err = cli("party", "owner", "--cluster", cluster(tls=False, connect_seconds=1), *options)
+    assert status == 2
+    assert "chat template" in err
 
 
 def test_a_busy_port_and_a_missing_party(cli, cluster):

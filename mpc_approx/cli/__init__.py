@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from mpc_approx import __version__
-from mpc_approx.cli import calibrate, certificate, check, fit, generate, party, profile
+from mpc_approx.cli import calibrate, certificate, chat, check, fit, generate, party, profile, run, serve
 from mpc_approx.cli.common import say
 from mpc_approx.errors import ApproximationWarning, RunError, UsageError
 from mpc_approx.support import versions
 
-COMMANDS = (generate, fit, calibrate, check, profile, party, certificate)
+COMMANDS = (generate, chat, run, fit, calibrate, check, profile, party, serve, certificate)
 
 
 class _Parser(argparse.ArgumentParser):

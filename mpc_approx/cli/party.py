@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weights", default="", metavar="NAME", help="owner: a hub name or folder, if not the cluster's model"
     )
+    parser.add_argument("--system", metavar="FILE", help="owner: a secret system prompt for every chat")
     parser.add_argument("--model", help=f"local: a hub name or folder (default: {common.DEFAULT_MODEL})")
     parser.add_argument("--policy", help="local: fast, default, precise, or a saved policy")
     generate.add_request(parser)
@@ -61,6 +62,7 @@ def run(options: argparse.Namespace) -> int:
     cluster = Cluster.load(options.cluster) if options.cluster else None
     from mpc_approx import models, party
     from mpc_approx.inference.request import make_request
+    from mpc_approx.support import files
 
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(common.progress(options.quiet, bar=False))
@@ -70,6 +72,7 @@ def run(options: argparse.Namespace) -> int:
                 options.role,
                 key=options.key,
                 weights=options.weights,
+                system=files.read_text(options.system).strip() if options.system else None,
                 once=options.once,
                 report=common.say,
                 progress=progress,
@@ -102,6 +105,8 @@ def _check_options(options: argparse.Namespace, prompts: list[str]) -> None:
         )
     if options.weights and options.role != "owner":
         raise UsageError("Only the owner opens the weights. Start the other parties without them.")
+    if options.system and options.role != "owner":
+        raise UsageError("Only the owner takes --system. A client gives its own to `mpc-approx chat`.")
     if prompts and options.role in ("owner", "helper"):
         raise UsageError(f"Only the client sees prompts. Start the {options.role} without them.")
 
