@@ -142,7 +142,7 @@ def _unpickled(pickled: bytes) -> TorchFunction:
 
 
 def _setting(value: Any) -> _Setting:
-    if not isinstance(value, int | float | str | enum.Enum | torch.dtype | torch.device):
+    if not (callable(value) or isinstance(value, int | float | str | enum.Enum | torch.dtype | torch.device)):
         raise UsageError(
             f"An input is a {type(value).__name__}. Pass arrays, alone or in tuples, lists and dicts, and build other "
             "objects from them in the forward method of a wrapping module."
