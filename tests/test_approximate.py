@@ -115,9 +115,9 @@ def test_wrapper_keeps_dtypes_static_arguments_and_gradient_rules():
 
 def test_it_says_so_when_nothing_was_replaced_or_a_rule_is_unused():
     with pytest.warns(ApproximationWarning, match="NOTHING"), approximate():
-        jnp.sin(X)
+        jnp.abs(X)
     with pytest.warns(ApproximationWarning, match="NOTHING"):
-        approximate()(jnp.sin)(X)
+        approximate()(jnp.abs)(X)
     with pytest.warns(ApproximationWarning, match="'no/such'"), approximate(Policy(modules={"no/such": "fast"})):
         jax.nn.gelu(X)
 

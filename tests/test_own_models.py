@@ -132,6 +132,6 @@ def test_an_epsilon_is_not_absorbed():
 
 
 def test_what_is_left_is_reported():
-    patched = mpc_approx.approximate()(lambda x: jnp.sin(jax.nn.sigmoid(x)) / jnp.sort(x))
+    patched = mpc_approx.approximate()(lambda x: jnp.arctan(jax.nn.sigmoid(x)) / jnp.sort(x))
     patched(X)
-    assert patched.remaining == {"sin": 1, "sort": 1}
+    assert patched.remaining == {"atan": 1, "sort": 1}
