@@ -151,6 +151,14 @@ def test_bad_options(cli, monkeypatch, tmp_path, options, message):
     assert message in err
 
 
+@pytest.mark.slow
+def test_a_wrong_party_key_ends_the_server(cli, cluster, tmp_path):
+    pytest.importorskip("uvicorn")
+    status, _, err = cli("serve", "--port", 0, "--cluster", cluster(), "--key", tmp_path / "owner.key")
+    assert status == 2
+    assert "does not belong" in err
+
+
 @pytest.mark.parametrize(
     ("fields", "parameter"),
     [

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,6 +84,33 @@ def test_a_cluster_outlives_every_bad_call(cluster):
         futures = {role: pool.submit(take_part, role) for role in ROLES}
     futures["client"].result()
     assert futures["owner"].result() == futures["helper"].result() == 2
+
+
+@pytest.mark.parametrize("wide", [None, *(pytest.param(each, marks=pytest.mark.slow) for each in (False, "if needed"))])
+def test_large_weights_get_wide_circuits_only_where_that_may_be_known(spu, cluster, random, wide):
+    weights, x = (random.normal(size=shape).astype(np.float32) for shape in ((8, 256), (1, 8)))
+    weights *= 3000
+
+    def layer(weights, x):
+        return jax.nn.gelu(nn.LayerNorm(use_bias=False, use_scale=False).apply({}, x) @ weights)
+
+    with contextlib.ExitStack() as stack:
+        if wide is None:
+            private = SharedFunction(layer, weights, session=spu.session)
+        else:
+            file = cluster(tls=False, silence_seconds=30, wide=wide)
+            pool, reports = stack.enter_context(concurrent.futures.ThreadPoolExecutor(2)), []
+            for role in "owner", "helper":
+                pool.submit(party.serve_function, file, role, layer, weights, once=True, report=reports.append)
+            private = stack.enter_context(party.join_function(file, "client", layer, weights))
+        if wide is False:
+            with pytest.raises(UsageError, match="The owner refused"):
+                private(x)
+        else:
+            np.testing.assert_allclose(private(x), layer(weights, x), atol=100)  # Of outputs up to 30,000.
+            assert private.policy.wide
+    if wide is False:
+        assert sum("wide = true" in report for report in reports) == 1
 
 
 def test_the_owner_needs_values():

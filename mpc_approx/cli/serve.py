@@ -88,22 +88,26 @@ def run(options: argparse.Namespace) -> None:
             stop_early=options.stop_early,
             ignore=tuple(options.ignore),
         )
-        with Engine(connect, options.max_queue, common.say) as engine:
-            config = uvicorn.Config(
-                app.create(engine, settings),
-                ssl_certfile=options.tls_certificate,
-                ssl_keyfile=options.tls_key,
-                limit_concurrency=options.max_queue + _SPARE_CONNECTIONS,
-                timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-                log_level="critical",  # Its lines could hold a caller's text, in a path or in a traceback.
-                access_log=False,
-                server_header=False,
-                ws="none",
-            )
-            host = f"[{options.host}]" if ":" in options.host else options.host
-            address = f"{'https' if options.tls_key else 'http'}://{host}:{listener.getsockname()[1]}/v1"
-            common.say(f"Serving {settings.name} at {address}")
-            uvicorn.Server(config).run([listener])
+        engine = Engine(connect, options.max_queue, common.say)
+        config = uvicorn.Config(
+            app.create(engine, settings),
+            ssl_certfile=options.tls_certificate,
+            ssl_keyfile=options.tls_key,
+            limit_concurrency=options.max_queue + _SPARE_CONNECTIONS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+            log_level="critical",  # Its lines could hold a caller's text, in a path or in a traceback.
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            ws="none",
+        )
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        address = f"{'https' if options.tls_key else 'http'}://{host}:{listener.getsockname()[1]}/v1"
+        common.say(f"Serving {settings.name} at {address}")
+        server = uvicorn.Server(config)
+        engine.on_fault = lambda: setattr(server, "should_exit", True)
+        with engine:
+            server.run([listener])
 
 
 def _api_key(options: argparse.Namespace) -> str:

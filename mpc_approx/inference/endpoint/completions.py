@@ -94,10 +94,11 @@ class Writer:
         return self._finish(ticket, [before_stop(text, self._stops) for text in texts], reasons, usage)
 
     def _default_tokens(self, model: Model, length: int) -> int:
-        most = min(_DEFAULT_CHAT_TOKENS if self._is_chat else _DEFAULT_TOKENS, self._settings.max_tokens)
-        # The number is public, so it follows the padded length and not the true one.
-        padded = self._settings.padded_length(length, _room(model, 1))
-        return next((tokens for tokens in range(most, 0, -1) if padded <= _room(model, tokens)), 1)
+        tokens = min(_DEFAULT_CHAT_TOKENS if self._is_chat else _DEFAULT_TOKENS, self._settings.max_tokens)
+        # The number is public. Taking all that fit would tell the others the prompt's very length.
+        while tokens > 1 and length > _room(model, tokens):
+            tokens //= 2
+        return tokens
 
     def _tokens_used(self, model: Model, prompt: Prompt, row: list[int]) -> int:
         """Those up to the end of the first stop string."""

@@ -51,6 +51,9 @@ class Engine:
       connect: joins the other parties.
       capacity: how many requests may wait.
       report: hears of lost parties and unexpected failures, and never any of a request's text.
+
+    Attributes:
+      on_fault: called if this party's own set-up is wrong, as with a bad key. Leaving the block then raises that.
     """
 
     def __init__(self, connect: Connect, capacity: int, report: Callable[[str], None]) -> None:
@@ -58,14 +61,12 @@ class Engine:
         self._waiting: collections.deque[Ticket] = collections.deque()
         self._changed, self._stopping = threading.Condition(), threading.Event()
         self._is_busy, self._last_obstacle = False, ""
+        self.on_fault: Callable[[], None] = lambda: None
+        self._fault: UsageError | None = None
+        self._has_tried = False
         self._thread = threading.Thread(target=self._work, daemon=True)
 
     def __enter__(self) -> Engine:
-        """Makes the first try at connecting, so that a fault in this party's own set-up is raised."""
-        try:
-            self._connection.open()
-        except RunError as error:
-            self._note_obstacle(error)
         self._thread.start()
         return self
 
@@ -74,6 +75,8 @@ class Engine:
         if self._is_busy:
             self._connection.abort()
         self._thread.join(_PAUSE_SECONDS)  # If idle, it takes leave of the others in good order.
+        if self._fault:
+            raise self._fault
 
     @property
     def health(self) -> dict[str, Any]:
@@ -106,12 +109,19 @@ class Engine:
         try:
             self._connection.open()
         except Exception as error:
+            if isinstance(error, UsageError) and not self._has_tried:
+                self._fault = error
+                self._stopping.set()
+                self.on_fault()
+                return False
             self._note_obstacle(error)
             with self._changed:
                 while self._waiting:
                     self._waiting.popleft().send(Problem(503, self._last_obstacle))
             self._stopping.wait(_PAUSE_SECONDS)
             return False
+        finally:
+            self._has_tried = True
         self._last_obstacle = ""
         return True
 
