@@ -92,6 +92,17 @@ def test_no_policy_leaves_a_secret_index(spu, arguments, policy):
     assert not secret_indices(spu, approximate(policy)(function), *arguments)
 
 
+def test_repeated_writes_of_public_and_secret_values(spu, arguments):
+    """Equal steps become a loop. SPU's compiler would never end if these three did."""
+
+    def function(x, i, j, k):
+        for update in np.ones((6, 4), np.float32), np.full((6, 4), 4, np.float32), x[0]:
+            x = x.at[k].add(update)
+        return x
+
+    np.testing.assert_allclose(spu(approximate()(function), *arguments), jax.jit(function)(*arguments), atol=1e-4)
+
+
 def test_indices_among_the_weights_are_read_by_their_owner(spu, arguments):
     weights = {"table": arguments[0], "order": np.array([4, 0, 2], np.int32)}
     shared, run = mpc_approx.prepare(lambda w, x: jnp.tanh(x) + w["table"][w["order"]], weights, np.float32(0))

@@ -29,6 +29,7 @@ def grouped_gradient(x):
         (lambda x: jax.scipy.stats.chi2.sf(x, 3), "igammac in 'head'"),
         (jnp.linalg.inv, "in 'head' is not known to be right and secret"),
         (lambda x: lax.conv(x.reshape(1, 2, 2, 2, 2), x.reshape(1, 2, 2, 2, 2), (1, 1, 1), "SAME"), "two spatial axes"),
+        (lambda x: lax.scan(lambda c, _: ((c[1], -c[0]), None), (x, jnp.ones((4, 4))), length=60)[0], "never ends"),
         (grouped_gradient, "grouped convolution"),
         (lambda x: lax.bitcast_convert_type(x, np.int32), "no IEEE bits"),
         (lambda x: x.at[x.argmax(0)].apply(jnp.negative), "scatter in 'head' would give away its secret indices"),

@@ -304,7 +304,7 @@ ON_SPU = [
     "choices", "branches", "strides", "padding with own entries", "writes through views", "writes into a constant",
     "secret indices", "secret scalar indices", "public indices", "gather", "writes under masks", "running totals",
     "rankings", "masked attention", "convolutions", "transposed convolutions", "max pooling", "mean pooling",
-    "nearest neighbours", "interpolation",
+    "nearest neighbours", "interpolation", "index_put",
 ]  # fmt: skip
 
 

@@ -171,5 +171,5 @@ def prepare(
     """
     secrecy.secret(weights)  # However few their values, if a function closes over them too.
     prepared = Prepared(PreparedFunction(function, weights, as_policy(policy), public), weights, inputs)
-    whole_program.warn_if_idle(prepared.program.ledger, prepared.program.model.trace.jaxpr)
+    prepared.program.ledger.warn_of_unused_rules()
     return prepared

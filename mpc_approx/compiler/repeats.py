@@ -77,7 +77,8 @@ def _line_of_work(graph: Graph) -> list[Node]:
 
 
 def _signature(node: Node) -> Hashable:
-    operands = tuple(x.aval for x in node.inputs)
+    # SPU's compiler never ends on a loop that passes public and secret values through one variable in turn.
+    operands = tuple((x.aval, x.is_secret) for x in node.inputs)
     return node.primitive, hashable(node.params), node.result, node.aval, node.is_secret, operands
 
 

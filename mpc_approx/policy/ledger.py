@@ -64,18 +64,21 @@ class Ledger:
         return [rule for rule in self.policy.rules[:-1] if rule not in self._used]
 
     def warn_if_idle(self) -> None:
-        if not self._used and not self.saw_kernels:
-            message = (
-                "approximate() replaced NOTHING, so the program runs with stock functions. Either it calls none that "
-                "we know, or it was not traced here. If it is compiled elsewhere or later, wrap the function itself: "
-                "approximate()(function)."
-            )
-        elif self.unused_rules:
+        if self._used or self.saw_kernels:
+            self.warn_of_unused_rules()
+            return
+        message = (
+            "approximate() replaced NOTHING, so the program runs with stock functions. Either it calls none that "
+            "we know, or it was not traced here. If it is compiled elsewhere or later, wrap the function itself: "
+            "approximate()(function)."
+        )
+        warnings.warn(message, ApproximationWarning, stacklevel=3)
+
+    def warn_of_unused_rules(self) -> None:
+        if self.unused_rules:
             listed = ", ".join(f"{rule.function} in {rule.path!r}" for rule in self.unused_rules)
             message = f"These rules of the policy matched nothing: {listed}. Paths look like 'transformer/h/0/mlp'."
-        else:
-            return
-        warnings.warn(message, ApproximationWarning, stacklevel=3)
+            warnings.warn(message, ApproximationWarning, stacklevel=3)
 
 
 @functools.lru_cache(maxsize=256)

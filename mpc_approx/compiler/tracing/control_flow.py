@@ -7,6 +7,7 @@ from typing import Any
 
 from mpc_approx.compiler.graph import PUBLIC, SECRET, Builder, Graph, Node
 from mpc_approx.compiler.tracing import capture
+from mpc_approx.errors import UnsupportedError
 
 
 def bodies(node: Node) -> list[Graph]:
@@ -60,4 +61,18 @@ def _loop_body(jaxpr: Any, node: Node, fixed: Sequence[Node], secret: list[bool]
         turned = [place for place in range(carried) if body.outputs[place].is_secret and not secret[place]]
         if not turned:
             return body
+        if any(secret[place] and not body.outputs[place].is_secret for place in range(carried)):
+            _require_settling(jaxpr, node, fixed, secret, carried)
         secret = [flag or place in turned for place, flag in enumerate(secret)]
+
+
+def _require_settling(jaxpr: Any, node: Node, fixed: Sequence[Node], secret: list[bool], carried: int) -> None:
+    """SPU's compiler follows the carries turn by turn until none changes between public and secret, maybe for ever."""
+    seen: list[list[bool]] = []
+    while secret not in seen:
+        seen.append(secret)
+        results = _body(jaxpr, node, fixed, secret).outputs[:carried]
+        secret = [result.is_secret for result in results] + secret[carried:]
+    if secret != seen[-1]:
+        problem = "passes public and secret values through one carry in turn, on which SPU's compiler never ends"
+        raise UnsupportedError(node.op, node.path, problem, "Pass all of the carry's first values as secret inputs.")
