@@ -1,6 +1,5 @@
-"""Chats, prefixes and the growing cache. The reference is always the whole text, recomputed on plain JAX."""
+"""Chats, prefixes, drafts and the growing cache. The reference is the whole text, recomputed on plain JAX."""
 
-import argparse
 import concurrent.futures
 import io
 import json
@@ -11,13 +10,16 @@ import jax
 import models_for_tests
 import numpy as np
 import pytest
+import transformers
 
 import mpc_approx
 from mpc_approx import UsageError, party
 from mpc_approx.circuit.cost import Cost
 from mpc_approx.cli import chat as chat_command
 from mpc_approx.inference import chat as chats
-from mpc_approx.inference.decoding import Decoder
+from mpc_approx.inference import drafts
+from mpc_approx.inference.decoding import Decoder, past_of
+from mpc_approx.inference.guess_checking import GuessChecker, Pass
 from mpc_approx.inference.request import Job, make_request
 from mpc_approx.inference.shared import SharedModel
 from mpc_approx.runtime.session import Session
@@ -31,6 +33,7 @@ MESSAGES = ["w1 w2\nw3", "w7", "w4 w5 w6 w8 w9"]
 
 def save(folder, architecture="GPT2LMHeadModel", template=TEMPLATE, **settings):
     positions = {"n_positions": 160} if architecture == "GPT2LMHeadModel" else {"max_position_embeddings": 160}
+    folder.mkdir(exist_ok=True)
     models_for_tests.save(folder, architecture, **{"num_hidden_layers": 1} | positions | settings)
     models_for_tests.edit_json(folder / "tokenizer_config.json", chat_template=template)
     return folder
@@ -243,18 +246,94 @@ def test_few_slots_are_empty(folder):
     assert sum(decoder.slots(made) for made in range(1, 500)) < 1.1 * sum(range(8, 507))
 
 
+def watch_reveals(shared, monkeypatch):
+    """Collects what is revealed, which with a draft is one array for each pass."""
+    revealed, reveal = [], shared.session.reveal
+    monkeypatch.setattr(shared.session, "reveal", lambda *args: revealed.append(reveal(*args)) or revealed[-1])
+    return revealed
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_p": 0.9, "seed": 3}], ids=["greedy", "sampled"])
+def test_guesses_change_no_token(tmp_path, monkeypatch, sampling):
+    """A sampled token depends only on its own noise and the text before it, so the distribution is unchanged too."""
+    save(tmp_path / "model", eos_token_id=None)
+    models_for_tests.edit_json(tmp_path / "model" / "generation_config.json", repetition_penalty=1.3)
+    generator, prompt = mpc_approx.Generator(PlainModel(tmp_path / "model")), "w1 w2 w3 w1 w2"
+    if sampling:
+        wanted = generator.generate(prompt, 10, **sampling).token_ids
+    else:
+        wanted, _ = exact(generator.model, prompt, 10, penalty=1.3)
+    revealed = watch_reveals(generator, monkeypatch)
+    for draft in "prompt", generator.model:
+        revealed.clear()
+        assert generator.generate(prompt, 10, draft=draft, guesses=3, **sampling).token_ids == wanted
+        assert [token for each in revealed for token in each if token >= 0] == wanted
+    assert len(revealed) == 4  # The model guesses its own tokens: 1 + 4 + 4 + 1.
+
+
+@pytest.mark.slow
+def test_poor_guesses_with_a_prefix_padding_and_little_room(tmp_path):
+    model = save(tmp_path / "model", "LlamaForCausalLM", eos_token_id=None, max_position_embeddings=160)
+    generator, prefix = mpc_approx.Generator(PlainModel(model)), "w10 w11 w12 " * 40
+    made = generator.generate("w1", 20, prefix=prefix, pad_to=4, draft=save(tmp_path / "other", seed=1)).token_ids
+    assert made == exact(generator.model, prefix + "w1", 20)[0]
+
+
+def test_a_pass_reveals_nothing_after_a_wrong_guess_or_the_end(folder):
+    model, prompt = mpc_approx.load(folder), "w1 w2"
+    model.generation_config["repetition_penalty"] = 9.0
+    text, _ = exact(model, prompt, 5, penalty=9.0)
+    assert len(set(text)) == 5
+    model.generation_config["eos_token_id"] = text[3]
+    checker = GuessChecker(model, Job(1, 2, 9), guesses=3)
+    state, check = jax.jit(checker.first)(model.weights, model.encode(prompt)[None], None, None), jax.jit(checker.check)
+    for guesses, wanted in (text[1:4], [*text[1:4], -1]), ([text[1], text[1], text[3]], [*text[1:3], -1, -1]):
+        given = Pass.of(np.ones(2, np.int32), text[:1], guesses, width=4, slots=64)
+        assert check(model.weights, past_of(state), given, None)[0].tolist() == wanted
+
+
+def test_guesses_from_the_prompt():
+    assert drafts.from_prompt([5, 1, 2, 3, 9, 2, 7, 1, 2], [None] * 3) == [3, 9, 2]
+    assert drafts.from_prompt([4, 6, 4, 6], [None] * 4) == [4, 6, 4, 6]
+    assert drafts.from_prompt([1, 2, 3], [None] * 4) == []
+
+
+def test_drafts_that_do_not_suit_are_refused(folder, tmp_path):
+    generator = mpc_approx.Generator(shared := PlainModel(folder))
+    for prompt, options, message in [
+        (["w1", "w2"], {"draft": "prompt"}, "one prompt at a time"),
+        ("w1", {"guesses": 2}, "without a draft"),
+        ("w1", {"draft": "prompt", "guesses": 0}, "from 1 to"),
+        ("w1", {"draft": save(tmp_path, vocab_size=70)}, "same tokenizer"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            generator.generate(prompt, **options)
+    assert not shared.jobs
+
+
+@pytest.mark.slow
+def test_a_pytorch_model_chats_and_checks_guesses(tmp_path):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    sizes = {"num_hidden_layers": 1, "num_key_value_heads": 2, "max_position_embeddings": 160, "initializer_range": 0.3}
+    transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**models_for_tests.ENCODER | sizes)).save_pretrained(
+        tmp_path
+    )
+    models_for_tests.save_tokenizer(tmp_path)
+    models_for_tests.edit_json(tmp_path / "tokenizer_config.json", chat_template=TEMPLATE)
+    generator = mpc_approx.Generator(PlainModel(tmp_path))
+    converse(generator, generator.chat(prefix="w20 w21", tokens=3), 3, texts=MESSAGES[:2])
+    assert generator.generate("w1 w2 w1", 5, draft="prompt").token_ids == exact(generator.model, "w1 w2 w1", 5)[0]
+
+
 def test_lines_join_into_messages():
     lines = ["one", "", "two \\", "lines", '"""', "a\\", "", " b", '"""', "open \\"]
     assert list(chat_command.messages(lines)) == ["one", "two \nlines", "a\\\n\n b", "open "]
 
 
-def test_the_command_on_spu(capsys, folder, monkeypatch):
+def test_the_command_on_spu(cli, folder, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("w1 w2\\\nw3\n" + "w1 " * 160 + "\nw7\n"))
-    chat_command.add_arguments(parser := argparse.ArgumentParser())
-    status = chat_command.run(
-        parser.parse_args(["--model", str(folder), "--prefix", "w20 w21", "--tokens=3", "--json"])
-    )
-    out, err = capsys.readouterr()
+    status, out, err = cli("chat", "--model", folder, "--prefix", "w20 w21", "--tokens", 3, "--json")
     first, refused, second = map(json.loads, out.splitlines())
     assert (status, list(refused)) == (2, ["error"])
     assert "too long" in err
@@ -287,3 +366,23 @@ def test_three_hosts_with_the_owners_system_prompt_and_a_prefix(cluster, folder,
             made = generator.generate("w1", 5, prefix=prefix).token_ids
             models_for_tests.assert_same_tokens(made, *exact(reference.model, prefix + "w1", 5))
         assert [each.result() for each in others] == [7, 7]
+
+
+@pytest.mark.slow
+def test_three_hosts_check_guesses(cluster, folder, tmp_path, monkeypatch):
+    shutil.copytree(folder, tmp_path / "chat", ignore=shutil.ignore_patterns("*.msgpack"))
+    path, model = cluster(tls=False, model="chat", silence_seconds=120), mpc_approx.load(folder)
+
+    def serve(role, weights=""):
+        with party.join(path, role, weights=weights) as generator:
+            return generator.serve()
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        others = [pool.submit(serve, "owner", str(folder)), pool.submit(serve, "helper")]
+        with party.join(path, "client") as generator:
+            revealed = watch_reveals(generator, monkeypatch)
+            made = generator.generate("w1 w2", 7, draft=model, guesses=3).token_ids
+        assert [each.result() for each in others] == [1, 1]
+    models_for_tests.assert_same_tokens(made, *exact(model, "w1 w2", 7))
+    assert [token for each in revealed for token in each if token >= 0] == made
+    assert len(revealed) < len(made)

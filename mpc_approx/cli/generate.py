@@ -42,6 +42,12 @@ def add_request(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prefix", metavar="TEXT", help="text before each prompt, which the owner reads and computes in the clear"
     )
+    parser.add_argument(
+        "--draft",
+        metavar="MODEL",
+        help="guess tokens with this public model, or 'prompt'; the other parties learn the number of passes",
+    )
+    parser.add_argument("--guesses", type=int, metavar="N", help="guesses to check in each pass (default: 7)")
     parser.add_argument("--stream", action="store_true", help="show the text as it is made")
     add_decoding(parser)
 
@@ -104,7 +110,13 @@ def request(generator: Generator, prompt: str | list[str], options: argparse.Nam
     def stream(text: str | list[str]) -> None:
         common.say(" | ".join([text] if isinstance(text, str) else text).replace("\n", "\\n"))
 
-    return generator.generate(prompt, stream=stream if options.stream else None, **settings(options))
+    return generator.generate(
+        prompt,
+        draft=options.draft,
+        guesses=options.guesses,
+        stream=stream if options.stream else None,
+        **settings(options),
+    )
 
 
 def show(model: Model, prompts: list[str], result: Generation, options: argparse.Namespace) -> None:

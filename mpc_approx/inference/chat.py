@@ -15,7 +15,7 @@ import numpy as np
 
 from mpc_approx.errors import UsageError
 from mpc_approx.inference import clear_prefix
-from mpc_approx.inference.decoding import Decoder, Past
+from mpc_approx.inference.decoding import Decoder, Past, doubled_slots
 from mpc_approx.inference.prefixes import chat_opening, common_length, message, require_text
 from mpc_approx.inference.programs import resize_shared
 from mpc_approx.inference.request import Job, Options, Request, max_slots_with_gaps, require_decoder
@@ -38,7 +38,6 @@ MAX_CHATS = 4
 # Where the owner keeps the tokens of its own system prompt in `SharedModel.kept`.
 OWNERS_OPENING = "the owner's opening"
 _CACHES = "chats"
-_SMALLEST_CACHE = 64
 _TURN_MULTIPLE = 16
 # The client renders the template with one of these in the place of the owner's system prompt.
 _STAND_IN, _OTHER_STAND_IN = "x", "y y y"
@@ -110,8 +109,7 @@ class TurnDecoder(Decoder):
         self.keeps_cache = True
 
     def slots(self, made: int) -> int:
-        power_of_two = 1 << (self.slots_used(made) - 1).bit_length()
-        return min(max(power_of_two, _SMALLEST_CACHE), self.model.max_length)
+        return doubled_slots(self.model, self.slots_used(made))
 
     @property
     def slots_before_prompt(self) -> int:
@@ -160,7 +158,7 @@ def _take_turn(
     decoder = TurnDecoder(shared.model, turn.job)
     loop = TokenLoop(shared, decoder, request, progress)
     past = None if cache.past is None else resize_shared(shared.session, cache.past, decoder.slots(1))
-    outcome = loop.run(past, on_tokens)
+    outcome = loop.run(on_tokens, past=past)
     _keep(shared, turn.chat, _Cache(outcome.past, decoder.slots_used(outcome.made - 1)))
     return outcome
 

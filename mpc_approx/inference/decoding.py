@@ -24,6 +24,13 @@ from mpc_approx.models.backend import Cache, Weights
 # Each size of cache takes a program, and each empty slot takes attention. With this many slots at a time, 500 new
 # tokens take 11 sizes, and 9% of the slots that they attend to are empty.
 _GROWTH = 48
+_SMALLEST_DOUBLED = 64
+
+
+def doubled_slots(model: Model, used: int) -> int:
+    """The size of a cache that fills too fast to compile a program for every few slots."""
+    power_of_two = 1 << (used - 1).bit_length()
+    return min(max(power_of_two, _SMALLEST_DOUBLED), model.max_length)
 
 
 class Past(NamedTuple):
@@ -66,8 +73,7 @@ def past_of(state: State) -> Past:
 
 
 def with_past(state: State, past: Past) -> State:
-    cache = state["cache"]._replace(past=past.keys_and_values)
-    return State(token=state["token"], ended=state["ended"], cache=cache, ids=past.ids)
+    return {**state, "cache": state["cache"]._replace(past=past.keys_and_values), "ids": past.ids}
 
 
 class Place(NamedTuple):
@@ -164,14 +170,22 @@ class Decoder:
     def noise(self, temperature: float, random: np.random.Generator, top_p: float = 1.0) -> Noise | None:
         return sampling.draw(self.job, self.model.vocab_size, temperature, top_p, random)
 
-    def _advance(self, logits: Array, cache: Cache, text: Text, noise: Noise | None, ended: Array | None) -> State:
-        scores = self.constraints.adjust(logits[:, -1].astype(np.float32), text)
-        token = self.constraints.force(sampling.choose(scores, self.job.top_k, noise), text, self.job.tokens)
-        # After its end a text repeats the end token, so the work, and what is revealed, say nothing more.
+    def choose(self, logits: Array, text: Text, noise: Noise | None) -> Array:
+        """The next token of each text, from logits of the shape (texts, vocabulary)."""
+        scores = self.constraints.adjust(logits.astype(np.float32), text)
+        return self.constraints.force(sampling.choose(scores, self.job.top_k, noise), text, self.job.tokens)
+
+    def is_end(self, token: Array) -> Array:
+        """1 for each of these tokens that ends a text."""
         ends = list(dict.fromkeys(self.constraints.eos_token_id))
-        if ended is not None and ends:
-            token = token + ended * (ends[0] - token)
-        ended = (token[:, None] == np.array(ends or [-1], np.int32)).sum(-1, dtype=np.int32)
+        return (token[:, None] == np.array(ends or [-1], np.int32)).sum(-1, dtype=np.int32)
+
+    def _advance(self, logits: Array, cache: Cache, text: Text, noise: Noise | None, ended: Array | None) -> State:
+        token = self.choose(logits[:, -1], text, noise)
+        # After its end a text repeats the end token, so the work, and what is revealed, say nothing more.
+        if ended is not None and self.constraints.eos_token_id:
+            token = token + ended * (self.constraints.eos_token_id[0] - token)
+        ended = self.is_end(token)
         if not self.keeps_cache:
             return State(token=token, ended=ended, cache=Cache([], None), ids=None)
         return State(token=token, ended=ended, cache=cache, ids=text.ids if self.constraints.reads_text else None)

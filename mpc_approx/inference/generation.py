@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,16 +12,15 @@ import numpy as np
 from mpc_approx import DEFAULT_MODEL
 from mpc_approx.circuit.cost import Network
 from mpc_approx.errors import UsageError
-from mpc_approx.inference import clear_prefix
+from mpc_approx.inference import drafts
 from mpc_approx.inference.chat import OWNERS_OPENING, Chat, check_system
 from mpc_approx.inference.decoding import Decoder
+from mpc_approx.inference.guess_checking import DraftedJob, GuessLoop
 from mpc_approx.inference.request import Job, Request, check_options, make_request
 from mpc_approx.inference.shared import SharedModel, request_kind
 from mpc_approx.inference.token_loop import (
     PROGRESS,
     Generation,
-    OnTokens,
-    Outcome,
     Progress,
     Stream,
     TokenLoop,
@@ -53,6 +53,8 @@ def generate(
     seed: int | None = None,
     pad_to: int = 0,
     prefix: str | None = None,
+    draft: str | Path | Model | None = None,
+    guesses: int | None = None,
     stream: Stream | None = None,
     stop_early: bool = False,
     ignore: Collection[str] = (),
@@ -69,6 +71,8 @@ def generate(
             seed=seed,
             pad_to=pad_to,
             prefix=prefix,
+            draft=draft,
+            guesses=guesses,
             stream=stream,
             stop_early=stop_early,
             ignore=ignore,
@@ -135,6 +139,8 @@ class Generator:
         seed: int | None = None,
         pad_to: int = 0,
         prefix: str | None = None,
+        draft: str | Path | Model | None = None,
+        guesses: int | None = None,
         stream: Stream | None = None,
         stop_early: bool = False,
         ignore: Collection[str] = (),
@@ -151,6 +157,9 @@ class Generator:
           pad_to: pads prompts to this many tokens, so that their true lengths stay secret.
           prefix: text before each prompt, which the owner gets to read, and computes in the clear. Before chat
             messages, it is their system prompt.
+          draft: a public model with the same tokenizer, or "prompt". It guesses tokens, and one pass checks several.
+            The text is the same, but the other parties learn the number of passes, which says something about it.
+          guesses: how many tokens `draft` guesses for each pass. The default is 7.
           stream: called with the text so far after each token. With `stop_early`, it may return True to stop.
           stop_early: stop once every text has ended, which tells the other parties when that was.
           ignore: settings of generation_config.json that we lack, such as "num_beams", to go on without.
@@ -174,8 +183,17 @@ class Generator:
         def show(made: np.ndarray) -> object:
             return stream and stream(_continuation(decoder, request, made).text)
 
-        with self.shared.request("generate", request.job):
-            outcome = _run(self.shared, decoder, request, self._progress, show)
+        if draft is None:
+            if guesses is not None:
+                raise UsageError('guesses has no effect without a draft. Name a model as the draft, or "prompt".')
+            with self.shared.request("generate", request.job):
+                outcome = TokenLoop(self.shared, decoder, request, self._progress).run(show)
+        else:
+            drafted = DraftedJob.of(self.model, request.job, guesses)
+            guess = drafts.open_draft(draft, self.model, request.job, drafted.guesses)
+            request = dataclasses.replace(request, job=drafted.job)
+            with self.shared.request("generate with guesses", drafted):
+                outcome = GuessLoop(self.shared, drafted, request, self._progress, guess).run(show)
         return outcome.as_generation(*_continuation(decoder, request, outcome.tokens))
 
     def chat(
@@ -231,18 +249,14 @@ class Generator:
 
 @request_kind("generate", Job)
 def _take_part(shared: SharedModel, job: Job) -> None:
-    _run(shared, Decoder(shared.model, job), Request.blank(job), shared.kept.get(PROGRESS, quiet), None)
+    progress = shared.kept.get(PROGRESS, quiet)
+    TokenLoop(shared, Decoder(shared.model, job), Request.blank(job), progress).run()
 
 
-def _run(
-    shared: SharedModel, decoder: Decoder, request: Request, progress: Progress, on_tokens: OnTokens | None
-) -> Outcome:
-    """What all three parties do for one request."""
-    loop, past, length = TokenLoop(shared, decoder, request, progress), None, request.job.past
-    if length:
-        progress("Computing the prefix", 0, request.job.tokens)
-        past = clear_prefix.compute(shared, clear_prefix.tell_owner(shared, request.prefix, length), length)
-    return loop.run(past, on_tokens)
+@request_kind("generate with guesses", DraftedJob)
+def _take_part_with_guesses(shared: SharedModel, drafted: DraftedJob) -> None:
+    progress = shared.kept.get(PROGRESS, quiet)
+    GuessLoop(shared, drafted, Request.blank(drafted.job), progress, drafts.no_guesses).run()
 
 
 def _continuation(decoder: Decoder, request: Request, tokens: np.ndarray) -> _Continuation:

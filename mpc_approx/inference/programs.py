@@ -41,17 +41,17 @@ def _public_step_inputs(decoder: Decoder) -> list[int]:
 
 def first_executable(shared: SharedModel, decoder: Decoder, past: Past | None, announce: Announce) -> Executable:
     """Starts to compile the program and to share its weights, unless `shared` still has them."""
-    key = "first", _key(decoder), decoder.slots_before_prompt, decoder.slots(1)
+    key = "first", program_key(decoder), decoder.slots_before_prompt, decoder.slots(1)
     return shared.executable(key, decoder.first, *_first_inputs(decoder), past, announce=announce)
 
 
 def step_executable(shared: SharedModel, decoder: Decoder, state: State, made: int, announce: Announce) -> Executable:
     """The same for the step after `made` tokens. `state` has the shapes that the first program returns."""
     inputs, public = _step_inputs(decoder, state, made), _public_step_inputs(decoder)
-    return shared.executable(("step", _key(decoder)), decoder.step, *inputs, public=public, announce=announce)
+    return shared.executable(("step", program_key(decoder)), decoder.step, *inputs, public=public, announce=announce)
 
 
-def _key(decoder: Decoder) -> Hashable:
+def program_key(decoder: Decoder) -> Hashable:
     """What shapes a job's programs beside their inputs, so that jobs of other lengths can use the same ones."""
     tokens = decoder.job.tokens if decoder.constraints.forced_eos_token_id else 0
     job = dataclasses.replace(decoder.job, length=0, past=0, tokens=tokens, streamed=False, stop_early=False)
