@@ -3,7 +3,8 @@
     sudo python -m benchmarks.network --tokens 2 --delay 5
 
 It needs iproute2, vde-switch and vde-wirefilter. It moves into a namespace of its own first, so no packet can leave the
-machine. Both recipes run on our runtime, so they get the same links and settings.
+machine. Both recipes run on our runtime, so they get the same links and settings. Ours is compiled for the
+delayed network in both rows.
 """
 
 import argparse
@@ -113,9 +114,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         hosts, cluster = build_network(stack, folder, arguments.delay), Path(folder, "cluster.toml")
         for port, recipe in enumerate(("ours", "best"), 9300):
-            addresses = "".join(f'{role}.address = "192.0.2.{i + 1}:{port}"\n' for i, role in enumerate(ROLES))
+            settings = "".join(f'{role}.address = "192.0.2.{i + 1}:{port}"\n' for i, role in enumerate(ROLES))
+            # The delay comes only after the parties have connected, so they could not measure it.
+            settings += f'network = "{4 * arguments.delay:g}ms,400Mbit"\n'
             cluster.write_text(
-                f'model = "{arguments.model}"\nallow_plaintext = true\nsilence_seconds = 120\n{addresses}'
+                f'model = "{arguments.model}"\nallow_plaintext = true\nsilence_seconds = 120\n{settings}'
             )
             ip(*(f"link set link{i} master core" for i in range(3)))
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
