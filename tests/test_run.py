@@ -1,5 +1,6 @@
 """`mpc-approx run`: its readers, its writers, and the command as a whole."""
 
+import concurrent.futures
 import csv
 import io
 import json
@@ -9,7 +10,7 @@ import task_models
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpc_approx import RunError, UsageError, load
+from mpc_approx import RunError, UsageError, load, party
 from mpc_approx.analysis.tasks import check_task
 from mpc_approx.inference.tasks import make_plan, open_task
 from mpc_approx.inference.tasks.protocol import Party
@@ -128,6 +129,18 @@ def test_ranking_into_a_file(cli, tmp_path):
     first, second = (task_models.outputs(model, "who", row["input"]["document"])["logits"] for row in rows)
     assert first > second - 0.1
     assert not list(tmp_path.glob("*.partial"))
+
+
+@pytest.mark.slow
+def test_a_clusters_client(cli, cluster, classifier):
+    file = cluster(tls=False, model=classifier, silence_seconds=60)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        others = [pool.submit(party.serve, file, role, once=True) for role in ("owner", "helper")]
+        status, out, err = cli("run", "--cluster", file, "a warm film", "--json")
+    assert status == 0, err
+    assert not any(each.exception() for each in others)
+    logits = task_models.outputs(classifier, "a warm film")["logits"]
+    assert logits[int(json.loads(out)["result"]["label"][-1])] > logits.max() - 0.1
 
 
 def test_mistakes_are_refused_before_any_work(cli, classifier, tmp_path):

@@ -216,6 +216,8 @@ def test_the_job_shows_neither_lengths_nor_places(folder):
 
     assert jobs("fill-mask", ["[MASK]", "a dog [MASK]"]) == jobs("fill-mask", ["the [MASK] of the [MASK] is a dog"])
     assert jobs("fill-mask", ["[MASK]"], pad_to=40) == jobs("fill-mask", ["[MASK]" + " a" * 30], pad_to=40)
+    lengths = [jobs("text-classification", ["a", "a " * words])[0].length for words in (14, 15, 22, 23, 31)]
+    assert lengths == [16, 24, 24, 32, 40]
     assert jobs("question-answering", [("who", "a b c")]) == jobs("question-answering", [("who was born ?", "ada")])
 
 

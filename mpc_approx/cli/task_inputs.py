@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--pad-to",
         type=_lengths,
         metavar="N[,N...]",
-        help="the public length in tokens, or several (default: the power of two that holds the longest input)",
+        help="the public length in tokens, or several (default: the first of 16, 24, 32, 48, ... that holds them all)",
     )
     group.add_argument(
         "--truncate", dest="truncation", action="store_true", default=None, help="cut inputs that are too long"

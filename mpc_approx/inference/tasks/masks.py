@@ -44,19 +44,17 @@ class FillMask(TextTask):
 
     def evaluate(self, job: Job, weights: Weights, arrays: Arrays) -> Array:
         """A Flax model drops the other tokens once they no longer matter, so only the mask meets the output layer."""
-        last_attention = str(self.model.config.num_hidden_layers - 1), "attention"
-        # DistilBERT adds the residual outside that module.
-        holds_residual = self.model.config.model_type != "distilbert"
+        config, is_mask = self.model.config, arrays["is_mask"]
+        # The module that ends the last attention, with its residual. Tokens do not meet after it.
+        last = str(config.num_hidden_layers - 1), "sa_layer_norm" if config.model_type == "distilbert" else "attention"
 
         def narrow(call: Callable[..., Any], args: Any, kwargs: Any, site: Any) -> Any:
             output = call(*args, **kwargs)
-            if site.method_name != "__call__":
+            if site.method_name != "__call__" or site.module.path[-2:] != last:
                 return output
-            if holds_residual and site.module.path[-2:] == last_attention:
-                return (_at_mask(output[0], arrays["is_mask"]), *output[1:])
-            if len(site.module.path) == 1 and hasattr(output, "last_hidden_state"):
-                return output.replace(last_hidden_state=_at_mask(output.last_hidden_state, arrays["is_mask"]))
-            return output
+            if isinstance(output, tuple):
+                return (_at_mask(output[0], is_mask), *output[1:])
+            return _at_mask(output, is_mask)
 
         with nn.intercept_methods(narrow):
             return super().evaluate(job, weights, arrays)

@@ -24,7 +24,7 @@ class Options:
       pad_to: the public length in tokens, or several, of which each input takes the shortest that holds it.
       truncation: cut an input that is too long, and do not refuse it.
       batch_size: the most rows in one run on SPU.
-      pad_batch: round the rows of a batch up to a power of two, so that calls of any size need few programs.
+      pad_batch: round a batch's rows and default length up to powers of two, so that any calls need few programs.
       top_k: reveal this many of the best results, in order.
       scores: reveal their scores too.
       aggregation_strategy: how tokens are joined into entities.

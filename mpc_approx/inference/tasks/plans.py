@@ -75,7 +75,7 @@ def make_plan(task: Task, inputs: Iterable[Any], options: Options) -> Plan:
 
     entries = [Entry(index, row) for index, own in enumerate(rows) for row in own]
     job = job.changed(has_segments=any("token_type_ids" in entry.row.per_token for entry in entries))
-    lengths = options.pad_to or (_default_length(task, entries),)
+    lengths = options.pad_to or (_default_length(task, entries, options),)
     by_length: dict[int, list[Entry]] = {length: [] for length in lengths}
     for entry in entries:
         by_length[next(length for length in lengths if length >= entry.row.length)].append(entry)
@@ -90,12 +90,15 @@ def make_plan(task: Task, inputs: Iterable[Any], options: Options) -> Plan:
     return Plan(task, options, rows, batches)
 
 
-def _default_length(task: Task, entries: list[Entry]) -> int:
-    """One for the whole call, so the others learn only which power of two holds its longest input."""
+def _default_length(task: Task, entries: list[Entry], options: Options) -> int:
+    """One for the whole call: the first of 16, 24, 32, 48, 64, ... that holds its longest input."""
     if not isinstance(task, TextTask):
         return 0
     longest = max([_SHORTEST_LENGTH, *(entry.row.length for entry in entries)])
-    return min(_power_of_two(longest), task.max_length)
+    length = _power_of_two(longest)
+    if longest <= length * 3 // 4 and not options.pad_batch:
+        length = length * 3 // 4
+    return min(length, task.max_length)
 
 
 def _batches(job: Job, entries: list[Entry], options: Options) -> Iterator[Batch]:

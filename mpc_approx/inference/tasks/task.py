@@ -204,7 +204,8 @@ class TextTask(Task):
 
         # The tokenizer's own truncation is a setting that it keeps, so one thread's would cut another's text.
         with _tokenizing:
-            kept = [text[:most_characters] for text in texts]
+            keeps_start = tokenizer.truncation_side == "right"
+            kept = [text[:most_characters] if keeps_start else text for text in texts]
             encoding = tokenizer(*kept, truncation=False, padding=False, verbose=False)
             if options.truncation and len(encoding["input_ids"]) > limit:
                 encoding = self._truncated(kept, limit)
