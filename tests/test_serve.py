@@ -1,8 +1,10 @@
 """`mpc-approx serve` on loopback, called with the real `openai` package."""
 
 import asyncio
+import base64
 import contextlib
 import http.client
+import io
 import json
 import ssl
 import subprocess
@@ -17,9 +19,10 @@ import numpy as np
 import pytest
 import transformers
 from hypothesis import strategies as st
+from PIL import Image
 
 import mpc_approx
-from mpc_approx.inference.endpoint import bodies, completions
+from mpc_approx.inference.endpoint import bodies, completions, tasks
 from mpc_approx.inference.endpoint.engine import Engine, Ticket
 from mpc_approx.inference.endpoint.problems import Problem
 from mpc_approx.inference.shared import SharedWeights
@@ -176,6 +179,19 @@ def test_parameters_are_refused_by_name(fields, parameter):
     with pytest.raises(Problem) as raised:
         bodies.parse(bodies.ChatCompletion, json.dumps(good | fields).encode())
     assert (raised.value.status, raised.value.parameter) == (400, parameter)
+
+
+def test_images_come_only_as_bytes_of_common_formats_and_sizes(tmp_path):
+    def encoded(format, size=4):
+        Image.new("1", (size, size)).save(file := io.BytesIO(), format)
+        return base64.b64encode(file.getvalue()).decode()
+
+    png = encoded("PNG")
+    assert tasks.decode_images([png, f"data:image/png;base64,{png}"]) == [base64.b64decode(png)] * 2
+    (tmp_path / "image.png").write_bytes(base64.b64decode(png))
+    for bad in [str(tmp_path / "image.png")], [[png]], [encoded("TIFF")], [encoded("PNG", 1000)] * 101:
+        with pytest.raises(Problem, match="image"):
+            tasks.decode_images(bad)
 
 
 @hypothesis.settings(max_examples=300)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import io
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ from mpc_approx.inference.tasks.task import TextTask
 
 # What the other parties learn of lengths, and how many programs they compile, is for the operator to choose.
 _OPERATORS_OPTIONS = ("pad_to", "pad_batch", "batch_size")
+# Pillow reads many more, some by running other programs.
+_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP")
+# A small file can unpack to gigabytes.
+_MAX_PIXELS = 10**8
 
 
 def embed(shared: SharedModel, body: bodies.Embeddings, settings: Settings) -> dict[str, Any]:
@@ -34,7 +39,7 @@ def run(shared: SharedModel, task: str, body: bodies.Task, settings: Settings) -
             raise Problem(400, f"The server chooses {name!r}. Leave it out.", parameter=name)
     pipe = pipeline(task, shared)
     # A task would take a string for the path of a file on this host.
-    inputs = body.inputs if shared.model.reads_text else list(map(_image, body.inputs))
+    inputs = body.inputs if shared.model.reads_text else decode_images(body.inputs)
     outcome = _run_padded(pipe, inputs, body.parameters, settings)
     return {"model": settings.name, "task": pipe.task.name, "results": outcome.results, "usage": _usage(outcome)}
 
@@ -51,7 +56,23 @@ def _run_padded(pipe: Pipeline, inputs: list[Any], parameters: dict[str, Any], s
     return pipe.run(inputs, **parameters, **padding)
 
 
-def _image(encoded: Any) -> bytes:
+def decode_images(inputs: list[Any]) -> list[bytes]:
+    """Each image's file, once its header has shown that it is safe to unpack."""
+    from PIL import Image
+
+    contents, pixels = list(map(_from_base64, inputs)), 0
+    for content in contents:
+        try:
+            with Image.open(io.BytesIO(content), formats=_IMAGE_FORMATS) as image:
+                pixels += image.width * image.height
+        except (OSError, ValueError, Image.DecompressionBombError):
+            raise Problem(400, "Each image must be a JPEG, PNG or WebP of a usual size.", parameter="inputs") from None
+    if pixels > _MAX_PIXELS:
+        raise Problem(413, f"The images may have at most {_MAX_PIXELS:,} pixels in all.", parameter="inputs")
+    return contents
+
+
+def _from_base64(encoded: Any) -> bytes:
     try:
         return base64.b64decode(encoded.partition(",")[2] if encoded.startswith("data:") else encoded, validate=True)
     except (AttributeError, ValueError):
