@@ -92,6 +92,15 @@ def test_hyperbolic_functions(spu):
         np.testing.assert_allclose(got, wanted, rtol=2e-3, atol=2e-3)
 
 
+def test_a_top_k_filter_keeps_its_last_entry(spu, random):
+    def function(x):
+        y = jnp.sqrt(x)
+        return jnp.where(y >= lax.top_k(y, 3)[0][:, -1:], y, 0)
+
+    x = random.permuted(np.tile(np.arange(1, 9, dtype=np.float32), (40, 1)), axis=1)
+    np.testing.assert_allclose(spu(approximate()(function), x), function(x), rtol=2e-3)
+
+
 def test_integers_keep_their_width_and_signs_are_read(spu):
     def function(i, x):
         small = i.astype(np.int8)

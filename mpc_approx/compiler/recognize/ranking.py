@@ -40,11 +40,13 @@ def _argmax(builder: Builder, root: Node, x: Node) -> Node:
 
 
 @rule(op("top_k", _X))
-def _top_k(builder: Builder, root: Node, x: Node) -> Node:
+def _top_k(builder: Builder, graph: Graph, original: Node, root: Node, x: Node) -> Node:
     top_k, keys = TopK(root.params["k"]), _ordered_alike(builder, x, len(x.shape) - 1)
     if keys is x or root.result == 1:
         return builder.kernel(top_k, keys, result=root.result)
-    if _rises(x) and x.inputs[0] is keys:  # The function is needed for the chosen values alone.
+    # Computed a second time, a value would round otherwise, and no longer equal its entry in a test such as y >= top.
+    has_no_other_use = all(user and user.op == "top_k" for user in graph.users[original.inputs[0]])
+    if _rises(x) and x.inputs[0] is keys and has_no_other_use:
         return builder.bind(x.primitive, builder.kernel(top_k, keys), **x.params)
     return inline_function(builder, _take_along_rows, x, builder.kernel(top_k, keys, result=1))[0]
 
