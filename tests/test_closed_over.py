@@ -328,6 +328,14 @@ def test_a_model_that_uses_its_own_weights():
     assert sum(x.size for x in shared.values()) >= 0.9 * sum(x.size for x in jax.tree.leaves(weights))
 
 
+def test_an_array_among_a_partials_keywords_is_shared_wherever_it_lies_in_memory():
+    """Objects are copied in the order of their addresses, so this tries many."""
+    trees = ([{"w": matrix()} for _ in range(60)] for _ in range(20))
+    functions = [functools.partial(lambda x, layers: x @ layers[0]["w"], layers=tree) for tree in trees]
+    for function in functions:
+        assert len(prepare(lambda _, x, function=function: function(x), None, X).weights) == 1
+
+
 def holds(pickled, value):
     return any(form in pickled for form in (np.asarray(value).tobytes(), np.asarray(value, ">f8").tobytes()))
 

@@ -289,7 +289,10 @@ def _rebuilt(old: Any, changes: Mapping[Slot, Any]) -> Any:
         return tuple.__new__(kind, [value for slot, value in values.items() if slot.kind == "item"])
     parts = {slot.key: value for slot, value in values.items()}
     if issubclass(kind, functools.partial):
-        return kind(parts["func"], *parts["args"], **parts["keywords"])
+        # The constructor would copy the keywords, whose new dictionary may not be filled yet.
+        new = kind(parts["func"])
+        new.__setstate__((parts["func"], parts["args"], parts["keywords"], dict(vars(old))))  # type: ignore[attr-defined]
+        return new
     if kind is _compat.JittedFunction:
         return _compat.jitted_with_parts(old, parts)
     return kind(*parts.values())
