@@ -331,6 +331,17 @@ def test_lines_join_into_messages():
     assert list(chat_command.messages(lines)) == ["one", "two \nlines", "a\\\n\n b", "open "]
 
 
+def test_the_command_streams_each_reply(cli, folder, monkeypatch):
+    generator = mpc_approx.Generator(shared := PlainModel(folder))
+    monkeypatch.setattr(chat_command, "_generator", lambda *_: generator)
+    monkeypatch.setattr("sys.stdin", io.StringIO("w1 w2\n"))
+    status, out, err = cli("chat", "--tokens", 3)
+    wanted, _ = exact(generator.model, [{"role": "user", "content": "w1 w2"}], 3)
+    assert (status, out) == (0, generator.model.decode(wanted) + "\n")
+    assert shared.jobs[-1]["job"]["job"]["streamed"]
+    assert "messages" in err
+
+
 def test_the_command_on_spu(cli, folder, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("w1 w2\\\nw3\n" + "w1 " * 160 + "\nw7\n"))
     status, out, err = cli("chat", "--model", folder, "--prefix", "w20 w21", "--tokens", 3, "--json")

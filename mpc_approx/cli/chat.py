@@ -133,7 +133,7 @@ def _answer(chat: Chat, text: str, options: argparse.Namespace) -> None:
 
     # A character that takes several tokens is decoded as U+FFFD until its last one comes.
     result = chat.send(text, stream=lambda reply: show(reply.rstrip("\ufffd")))
-    show(result.text)
+    show(chat.messages[-1]["content"])
     print(flush=True)
     if not options.quiet:
         common.say(generate.cost_line(result))
