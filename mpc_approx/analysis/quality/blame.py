@@ -95,7 +95,8 @@ def _wrong_when_exact(emulator: Emulator) -> Fault:
     # A fit that stands alone, as an activation's derivative does, has no exact form to be mended with.
     if fit := next((node for node in emulator.nodes if isinstance(node.kernel, Piecewise)), None):
         what = "A fit, such as the one for an activation's derivative, is too coarse for this output."
-        return Fault("approximation", fit.path, fit.kind, None, what, 'Choose "exact" for that activation.')
+        remedy = "No policy changes it. Write the derivative out, or fit it to a smaller error: see mpc_approx.fit."
+        return Fault("approximation", fit.path, fit.kind, None, what, remedy)
     what = (
         "The program differs from the function even when each step is computed in doubles. Either the function "
         "loses its digits in float32, or it needs infinity or NaN, or one of our rewrites changed its meaning."
