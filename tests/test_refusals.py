@@ -101,6 +101,12 @@ def test_a_top_k_filter_keeps_its_last_entry(spu, random):
     np.testing.assert_allclose(spu(approximate()(function), x), function(x), rtol=2e-3)
 
 
+@pytest.mark.parametrize("function", [jax.nn.gelu, jax.nn.silu])
+def test_small_inputs_that_nothing_normalised(spu, function):
+    x = np.linspace(-0.05, 0.05, 101, dtype=np.float32)
+    np.testing.assert_allclose(spu(approximate()(function), x), function(x), atol=1.1e-4, rtol=0)
+
+
 def test_integers_keep_their_width_and_signs_are_read(spu):
     def function(i, x):
         small = i.astype(np.int8)

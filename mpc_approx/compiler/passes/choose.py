@@ -7,13 +7,21 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from mpc_approx.circuit.primitive import Kernel, Replacement
-from mpc_approx.compiler.graph import Builder, Graph, Node
+from mpc_approx.compiler import clear
+from mpc_approx.compiler.graph import Builder, Graph, Node, in_order
 from mpc_approx.compiler.patterns import kernel, rewrite, rule
 from mpc_approx.compiler.tracing.capture import inline_function
 from mpc_approx.fits.catalogue import PRESETS
+from mpc_approx.kernels.activation import Activation
+from mpc_approx.kernels.normalization import Normalize
 from mpc_approx.kernels.selection import TopK
 from mpc_approx.policy.ledger import Ledger
 from mpc_approx.support import scopes
+
+# These fade to 0 with their input, but their fits keep their whole error there.
+_FADING = ("gelu", "quick_gelu", "silu", "mish")
+# Steps that keep a normalised input at a size that training has set: dense layers, scales, biases and moves.
+_LAYER_STEPS = {*clear.MOVES, "dot_general", "conv_general_dilated", "add", "sub", "mul", "concatenate", "pad"}
 
 
 class _PolicyScope(str):
@@ -50,11 +58,22 @@ def choose(graph: Graph, ledger: Ledger) -> Graph:
         return decided[call]
 
     @rule(kernel(Replacement).where(lambda node: node.kernel.pending))
-    def decide(builder: Builder, root: Node) -> Node:
+    def decide(builder: Builder, root: Node, original: Node) -> Node:
         function = function_for(root)
+        if isinstance(function, Activation) and _needs_precision(function, original.inputs[0]):
+            function = dataclasses.replace(function, choice="precise")
         if isinstance(function, Kernel):
             return builder.kernel(function, *root.inputs, result=root.result)
         builder.like = dataclasses.replace(root, part_of=root.kernel.name)
         return inline_function(builder, function, *root.inputs)[root.result]
 
     return rewrite(graph, decide)
+
+
+def _needs_precision(activation: Activation, x: Node) -> bool:
+    """The default fit's error is small only beside inputs of a size near 1, which takes a normalisation before them."""
+    if activation.choice != "default" or activation.name not in _FADING:
+        return False
+    steps = in_order([x], skip=lambda node: node.op not in _LAYER_STEPS or node.is_weight or node.is_constant)
+    sources = [x, *(operand for step in steps for operand in step.inputs)]
+    return not any(isinstance(source.kernel, Normalize) for source in sources)
