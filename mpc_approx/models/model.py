@@ -117,11 +117,11 @@ class Model:
     ) -> None:
         self.config, self.name, self.dtype = config, public.repository.name, dtype
         self.generation_config = config.to_diff_dict() if generation_config is None else generation_config
-        self._public, self._private = public, private
+        self.files, self._private = public, private
         self.backend = _choose_backend(config, dtype, route)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self.config, self.generation_config, self._public, self._private, self.dtype, self.route)
+        return Model, (self.config, self.generation_config, self.files, self._private, self.dtype, self.route)
 
     # What the model is.
 
@@ -223,7 +223,7 @@ class Model:
     @functools.cached_property
     def weights(self) -> Weights:
         tensors = self._private.read_weights(self.config, self.backend.expected)
-        if self._private != self._public:
+        if self._private != self.files:
             self._private.require_same_settings(self.config)
         # Read while a function is traced, they would otherwise pass for tables that it has computed.
         return secrecy.secret(self.backend.arrange(tensors))
@@ -272,7 +272,7 @@ class Model:
             vocabulary = self.config.get_text_config().vocab_size
             main = np.random.default_rng(0).integers(vocabulary, size=(batch, length), dtype=np.int32)
         else:
-            main = samples.signal(name, self.config, self._public.read_json("preprocessor_config.json") or {}, batch)
+            main = samples.signal(name, self.config, self.files.read_json("preprocessor_config.json") or {}, batch)
         return {name: main} | self.layout.first_decoder_inputs(batch)
 
     def text_inputs(self, rows: Iterable[np.ndarray]) -> Inputs:
@@ -293,7 +293,7 @@ class Model:
 
     @functools.cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return text.open_tokenizer(self._public.home_of(*text.TOKENIZER_FILES), self.config)
+        return text.open_tokenizer(self.files.home_of(*text.TOKENIZER_FILES), self.config)
 
     def encode(self, prompt: Prompt) -> np.ndarray:
         """The token ids of a text, or of a conversation in the model's chat template."""

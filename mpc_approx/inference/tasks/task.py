@@ -64,7 +64,7 @@ class Task(abc.ABC):
     gives_logits: ClassVar[bool] = True
 
     def __init__(self, model: Model) -> None:
-        self.model, self.files = model, model._public
+        self.model, self.files = model, model.files
 
     @classmethod
     def suits(cls, model: Model) -> bool:
