@@ -92,6 +92,10 @@ def test_text_through_openais_package(tmp_path):
         assert "".join(chunk.choices[0].delta.content for chunk in chunks) == reply
         assert (chunks[0].choices[0].delta.role, last.usage.completion_tokens) == ("assistant", 3)
 
+        # By default it samples. With so small a top_p, only the greedy token can be drawn.
+        sampled = client.completions.create(model="tiny", prompt=prompt, max_tokens=1, n=2, top_p=0.001, seed=-1)
+        assert [choice.text.split() for choice in sampled.choices] == [text.split()[:1]] * 2
+
         for bad, message in [({"logprobs": 2}, "logprobs"), ({"prompt": "w1 " * 99, "stream": True}, "tokens")]:
             with pytest.raises(openai.BadRequestError, match=message):
                 client.completions.create(**{"prompt": prompt} | greedy | bad)
