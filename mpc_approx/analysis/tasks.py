@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
 from mpc_approx.analysis.profiling import Profile, profile
-from mpc_approx.analysis.quality.checking import Check, Examination, ExtraStages
+from mpc_approx.analysis.quality.checking import Check, ExtraStages, examine_widening
 from mpc_approx.analysis.quality.measures import MAX_KL, Criteria
 from mpc_approx.analysis.quality.stages import Subject
 from mpc_approx.circuit.cost import Network
 from mpc_approx.circuit.format import Format
 from mpc_approx.compiler.program import Under
-from mpc_approx.errors import RangeError, UsageError
+from mpc_approx.errors import UsageError
 from mpc_approx.inference.tasks import Plan
 from mpc_approx.inference.tasks.options import Job
 from mpc_approx.inference.tasks.task import Task
@@ -44,12 +43,7 @@ def check_task(
     criteria = Criteria(task.gives_logits, None, task.counted(arrays), max_kl, max_error, kind="embedding")
     recipe = as_recipe(policy, Format(ring_bits, fraction_bits))
     subject = Subject(functools.partial(task.evaluate, job), task.model.weights, (arrays,), (), under, recipe)
-    extra = ExtraStages(spu, half, half_blocks)
-    examination = Examination(subject, extra)
-    if isinstance(examination.refusal, RangeError):  # A pipeline takes the wide circuits by itself, so check those.
-        wide = dataclasses.replace(recipe, name=f"{recipe.name} with wide circuits", policy=recipe.policy.widened())
-        examination = Examination(dataclasses.replace(subject, recipe=wide), extra)
-    with examination:
+    with examine_widening(subject, ExtraStages(spu, half, half_blocks)) as examination:
         return examination.result(criteria, task.reference(job, arrays), "the PyTorch model")
 
 

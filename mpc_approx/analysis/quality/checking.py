@@ -23,7 +23,7 @@ from mpc_approx.analysis.quality.stages import Run, Stages, Subject
 from mpc_approx.circuit.format import Format
 from mpc_approx.compiler.program import Under, trace_model
 from mpc_approx.compiler.tracing.trace import require_jax_function
-from mpc_approx.errors import RunError, UsageError, require_choice
+from mpc_approx.errors import RangeError, RunError, UsageError, require_choice
 from mpc_approx.hijack import Approximated
 from mpc_approx.policy.recipes import as_recipe
 from mpc_approx.policy.rules import Policy
@@ -234,6 +234,15 @@ class Examination(contextlib.ExitStack):
         """Places a fault that only SPU showed at the first operation that the emulator does not know."""
         node = next(iter(self._stages.emulator.unmodelled), None)
         return dataclasses.replace(fault, layer=node.path, operation=node.kind) if node else fault
+
+
+def examine_widening(subject: Subject, extra: ExtraStages) -> Examination:
+    """For generation and tasks, which take the wide circuits by themselves if the weights need them."""
+    examination, recipe = Examination(subject, extra), subject.recipe
+    if not isinstance(examination.refusal, RangeError):
+        return examination
+    wide = dataclasses.replace(recipe, name=f"{recipe.name} with wide circuits", policy=recipe.policy.widened())
+    return Examination(dataclasses.replace(subject, recipe=wide), extra)
 
 
 def _named_outputs(tree: Any) -> tuple[list[str], list[np.ndarray]]:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mpc_approx.analysis.quality.checking import Check, Examination, ExtraStages, Text
+from mpc_approx.analysis.quality.checking import Check, ExtraStages, Text, examine_widening
 from mpc_approx.analysis.quality.faults import Fault
 from mpc_approx.analysis.quality.measures import MAX_KL, NEAR_TIE, Criteria
 from mpc_approx.analysis.quality.stages import Run, Subject
 from mpc_approx.circuit.format import Format
 from mpc_approx.compiler.program import Under
-from mpc_approx.errors import RangeError, UsageError
+from mpc_approx.errors import UsageError
 from mpc_approx.models import Model
 from mpc_approx.policy.recipes import as_recipe
 from mpc_approx.policy.rules import Policy
@@ -76,12 +76,7 @@ def check_model(
         targets = np.pad(inputs[model.written][:, 1:], ((0, 0), (0, 1)), constant_values=-1)
         criteria = dataclasses.replace(criteria, targets=targets)
 
-    extra = ExtraStages(spu, half, half_blocks)
-    examination = Examination(subject, extra)
-    if isinstance(examination.refusal, RangeError):  # Generation takes the wide circuits by itself, so check those.
-        wide = dataclasses.replace(recipe, name=f"{recipe.name} with wide circuits", policy=recipe.policy.widened())
-        examination = Examination(dataclasses.replace(subject, recipe=wide), extra)
-    with examination:
+    with examine_widening(subject, ExtraStages(spu, half, half_blocks)) as examination:
         result = examination.result(criteria, model.reference(inputs), "the PyTorch model")
         runs = {name: run for name, run in examination.runs.items() if name in result.stages}
         return writer.with_texts(result, runs, inputs) if starts and runs else result
