@@ -52,7 +52,7 @@ def jitted_parts(jitted: Any) -> dict[str, Any]:
 def jitted_with_parts(jitted: Any, parts: dict[str, Any]) -> Any:
     """A jitted function with the same options and other `jitted_parts`."""
     new = JittedFunction.__new__(JittedFunction)
-    new.__setstate__(jitted.__getstate__() | parts)
+    new.__setstate__(jitted.__getstate__() | parts)  # type: ignore[attr-defined]
     return new
 
 

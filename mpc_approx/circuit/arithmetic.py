@@ -13,6 +13,7 @@ from jax import Array, lax
 from mpc_approx.circuit.cost import Cost
 from mpc_approx.circuit.fixed import Fixed
 from mpc_approx.circuit.format import Format
+from mpc_approx.support.arrays import AnyArray
 
 
 class Arithmetic:
@@ -28,13 +29,13 @@ class Arithmetic:
     # Whether numbers are in fixed point, where adding a large one and taking it away again loses nothing.
     rounds = False
 
-    def load(self, array: Array, secret: bool = True) -> Fixed:
+    def load(self, array: AnyArray, secret: bool = True) -> Fixed:
         return Fixed(self, array, int(jnp.issubdtype(array.dtype, jnp.floating)), secret)
 
     def store(self, value: Fixed, dtype: Any) -> Array:
         return value.truncated.data.astype(dtype)
 
-    def unwrap(self, held: Array) -> Array:
+    def unwrap(self, held: AnyArray) -> Array:
         raise NotImplementedError
 
     def encode(self, value: np.ndarray, degree: int) -> Array:
@@ -69,7 +70,7 @@ class Arithmetic:
 
     def slice(self, data: Array, start: int, stop: int | None, step: int, axis: int) -> Array:
         if self.xp is np:
-            return np.moveaxis(np.moveaxis(data, axis, 0)[start:stop:step], 0, axis)
+            return self.xp.moveaxis(self.xp.moveaxis(data, axis, 0)[start:stop:step], 0, axis)
         return lax.slice_in_dim(data, start, stop, step, axis % data.ndim)
 
     def ring_element(self, data: Array, degree: int) -> Array:

@@ -10,6 +10,7 @@ from jax import Array
 
 from mpc_approx.circuit.format import Format
 from mpc_approx.circuit.reals import Reals
+from mpc_approx.support.arrays import AnyArray, SameArray
 
 
 class Emulation(Reals):
@@ -21,7 +22,7 @@ class Emulation(Reals):
         super().__init__(np.float64, xp)
         self.format = format
 
-    def encode(self, value: Array, degree: int = 1) -> Array:
+    def encode(self, value: AnyArray, degree: int = 1) -> Array:
         """SPU rounds towards zero, saturates, and turns NaN into 0."""
         limit, ulp = self.format.limit(1), self.format.ulp
         if not degree:
@@ -29,11 +30,11 @@ class Emulation(Reals):
         value = self.unwrap(self.xp.clip(self.xp.nan_to_num(value), -limit, limit).astype(np.float32))
         return self.xp.trunc(value / ulp) * ulp
 
-    def wrap(self, data: Array, degree: int) -> Array:
+    def wrap(self, data: SameArray, degree: int) -> SameArray:
         ring = 4 * self.format.limit(degree)
         return data - ring * self.xp.floor(data / ring + 0.5)
 
-    def overflow(self, product: Array) -> Array:
+    def overflow(self, product: SameArray) -> SameArray:
         """Beyond its limit, a truncated product is off by a multiple of the limit."""
         return self.wrap(2 * product, 2) / 2
 

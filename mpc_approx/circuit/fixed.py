@@ -19,6 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from mpc_approx.circuit.format import MAX_BITS_AT_ONCE, MAX_SHIFT
+from mpc_approx.support.arrays import AnyArray
 
 if TYPE_CHECKING:
     from mpc_approx.circuit.arithmetic import Arithmetic
@@ -29,7 +30,7 @@ class Fixed:
 
     __array_ufunc__ = None  # NumPy operands on the left defer to our operators.
 
-    def __init__(self, arithmetic: Arithmetic, held: Array, degree: int, secret: bool, moved: bool = False) -> None:
+    def __init__(self, arithmetic: Arithmetic, held: AnyArray, degree: int, secret: bool, moved: bool = False) -> None:
         self.arithmetic, self.held, self.degree, self.secret, self.moved = arithmetic, held, degree, secret, moved
         self.shape: tuple[int, ...] = held.shape
 

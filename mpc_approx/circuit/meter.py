@@ -7,12 +7,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from mpc_approx.circuit.cost import Cost, price
 from mpc_approx.circuit.fixed import Fixed
 from mpc_approx.circuit.format import MAX_BITS_AT_ONCE, Format
 from mpc_approx.circuit.reals import Reals
+from mpc_approx.support.arrays import AnyArray
 
 
 class Meter(Reals):
@@ -31,7 +31,7 @@ class Meter(Reals):
     def charge_extra(self, cost: Cost) -> None:
         self.cost += cost
 
-    def load(self, array: Array, secret: bool = True) -> Fixed:
+    def load(self, array: AnyArray, secret: bool = True) -> Fixed:
         value = super().load(array, secret)
         if array.dtype == bool:
             self.charge("convert_bit", value, math.ceil(array.size / MAX_BITS_AT_ONCE))

@@ -35,7 +35,7 @@ class Kernel:
         """What counts, policies and reports call this operation."""
         raise NotImplementedError
 
-    def exact(self, *operands: Array) -> Any:
+    def exact(self, *operands: Any, **_: Any) -> Any:
         """The function that the circuit stands for, in stock JAX."""
         raise NotImplementedError
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from mpc_approx.circuit.arithmetic import Arithmetic
+from mpc_approx.support.arrays import AnyArray
 
 
 class Reals(Arithmetic):
@@ -17,5 +18,5 @@ class Reals(Arithmetic):
     def __init__(self, dtype: Any = np.float32, xp: Any = jnp) -> None:
         self.dtype, self.xp = dtype, xp
 
-    def unwrap(self, held: Array) -> Array:
+    def unwrap(self, held: AnyArray) -> Array:
         return self.xp.asarray(held, self.dtype)

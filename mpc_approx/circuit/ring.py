@@ -15,6 +15,12 @@ from mpc_approx.circuit.arithmetic import Arithmetic
 from mpc_approx.circuit.cost import MAX_BITS_BY_TRANSFER
 from mpc_approx.circuit.fixed import Fixed
 from mpc_approx.circuit.format import MAX_BITS_AT_ONCE, Format
+from mpc_approx.support.arrays import AnyArray
+
+
+def _result_type(context: Any) -> Any:
+    return mlir.aval_to_ir_type(context.avals_out[0])
+
 
 # SPU's `prefer_a` turns a Boolean share into an arithmetic one and is otherwise the identity. XLA cannot see through
 # it, so it also keeps XLA from reading a constant's bits as IEEE, from folding integers at 32 bits, and from merging
@@ -25,9 +31,7 @@ batching.defvectorized(_opaque_p)
 mlir.register_lowering(
     _opaque_p,
     lambda context, x, **_: (
-        mlir.custom_call(
-            "spu.prefer_a", result_types=[mlir.aval_to_ir_type(context.avals_out[0])], operands=[x]
-        ).results
+        mlir.custom_call("spu.prefer_a", result_types=[_result_type(context)], operands=[x]).results
     ),
 )
 _opaque = _opaque_p.bind
@@ -36,8 +40,8 @@ _opaque = _opaque_p.bind
 _STEP_BITS = 30
 
 
-def _to_integer(x: Array) -> Array:
-    return _convert_in_parts(x.astype(np.int32)) if x.dtype == bool else _opaque(x.astype(np.int32))
+def _to_integer(x: AnyArray) -> Array:
+    return _convert_in_parts(jnp.asarray(x, np.int32)) if x.dtype == bool else _opaque(x.astype(np.int32))
 
 
 def _convert_in_parts(bits: Array) -> Array:
@@ -67,12 +71,12 @@ class Ring(Arithmetic):
     # The real format is known only at run time. Words are written for the widest ring, and work in the others.
     format = Format(128)
 
-    def unwrap(self, held: Array) -> Array:
+    def unwrap(self, held: AnyArray) -> Array:
         if jnp.issubdtype(held.dtype, jnp.floating):
             return lax.bitcast_convert_type(_opaque(jnp.asarray(held, np.float32)), np.int32)
-        return held
+        return jnp.asarray(held)
 
-    def load(self, array: Array, secret: bool = True) -> Fixed:
+    def load(self, array: AnyArray, secret: bool = True) -> Fixed:
         if jnp.issubdtype(array.dtype, jnp.floating):
             return Fixed(self, array.astype(np.float32), 1, secret)
         return Fixed(self, _to_integer(array), 0, secret)
@@ -141,7 +145,7 @@ class Ring(Arithmetic):
         return sign * data
 
     def native_matmul(self, a: Fixed, b: Fixed, degree: int) -> Array:
-        def operand(x: Fixed) -> Array:
+        def operand(x: Fixed) -> AnyArray:
             if degree == 2 and x is min(a, b, key=lambda each: each.held.size):
                 # SPU does not truncate a product with an integer. Relabelling the larger operand too would copy it,
                 # so this one passes for a float until the run, where only SPU's optional type checker minds.

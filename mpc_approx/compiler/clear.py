@@ -55,7 +55,7 @@ def apply(
 ) -> np.ndarray:
     """One result of a primitive, whose shape and dtype are `aval`. A random key stays a JAX array."""
     op = primitive.name
-    if any(is_random_key(x.dtype) for x in (aval, *operands)):
+    if is_random_key(aval.dtype) or any(is_random_key(x.dtype) for x in operands):
         value = _in_jax(primitive, operands, params)[result]
         return value if is_random_key(aval.dtype) else np.asarray(value)
     if op in MOVES:

@@ -129,7 +129,7 @@ def _described_jaxpr(jaxpr: jax.core.Jaxpr) -> list[Any]:
 
     def described(variables: Sequence[Any]) -> list[Any]:
         return [
-            _described(np.asarray(var.val, var.aval.dtype))
+            _described(np.asarray(var.val, getattr(var.aval, "dtype", None)))
             if isinstance(var, jax.core.Literal)
             else (numbers.setdefault(var, len(numbers)), str(var.aval))
             for var in variables

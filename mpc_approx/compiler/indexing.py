@@ -147,7 +147,8 @@ class Write:
         """With the partly written axes merged into rows: the row of each update as (batch, count), or −1 to drop it."""
         windows = self.windows
         starts = windows.starts(operand, indices)
-        first, offsets = jnp.zeros_like(next(iter(starts.values()))), np.zeros((), np.int32)
+        first = jnp.zeros_like(next(iter(starts.values())))
+        offsets: np.ndarray = np.zeros((), np.int32)
         for axis in partial:
             length, size = operand.shape[axis], windows.sizes[axis]
             start = starts.get(axis, dict(windows.fixed).get(axis, 0))

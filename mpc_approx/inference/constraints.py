@@ -14,6 +14,7 @@ from jax import Array
 from mpc_approx.errors import UsageError, require_choice
 from mpc_approx.models import Model
 from mpc_approx.support import files
+from mpc_approx.support.arrays import AnyArray
 
 # Taken off a token's logit to rule it out. It outweighs any logit, and the noise of the highest temperature.
 BAN = 2**14
@@ -53,11 +54,11 @@ class Text(NamedTuple):
     """The decoder's texts so far. Each is aligned to the right, with its newest token last."""
 
     # Only the newest tokens, unless the constraints read the text.
-    ids: Array
-    mask: Array
+    ids: AnyArray
+    mask: AnyArray
     # Each of the shape (batch, 1): a text's tokens, not counting padding, and how many of them are new.
-    length: Array
-    made: Array
+    length: AnyArray
+    made: AnyArray
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ def _repeating_tokens(text: Text, size: int, vocabulary: int) -> Array:
     return _counts(text.ids[:, size - 1 :], matches, vocabulary)
 
 
-def _counts(ids: Array, counted: Array, vocabulary: int) -> Array:
+def _counts(ids: AnyArray, counted: AnyArray, vocabulary: int) -> Array:
     """How often each token of the vocabulary is among those of `ids` that are counted.
 
     An id is split into two digits, so that it takes about 2√vocabulary comparisons and not one for each token.

@@ -20,6 +20,7 @@ from mpc_approx.inference.request import Job
 from mpc_approx.inference.sampling import Noise
 from mpc_approx.models import Model
 from mpc_approx.models.backend import Cache, Weights
+from mpc_approx.support.arrays import AnyArray
 
 # Each size of cache takes a program, and each empty slot takes attention. With this many slots at a time, 500 new
 # tokens take 11 sizes, and 9% of the slots that they attend to are empty.
@@ -38,7 +39,7 @@ class Past(NamedTuple):
 
     keys_and_values: list[Array]
     # None unless the constraints read the text.
-    ids: Array | None
+    ids: AnyArray | None
 
     @property
     def slots(self) -> int:
@@ -65,7 +66,7 @@ class State(TypedDict):
     # Empty if no step follows.
     cache: Cache
     # The tokens in the cache's slots, if the constraints read them.
-    ids: Array | None
+    ids: AnyArray | None
 
 
 def past_of(state: State) -> Past:

@@ -101,7 +101,7 @@ class GuessChecker(Decoder):
         """The tokens that count, followed by blanks, and the past with all that the pass has read."""
         width, slots = len(given.ids), len(given.mask)
         past = past.resized(slots - width)
-        ids, mask, positions = given.ids[None], given.mask[None], given.positions[None]
+        ids, mask, positions = jnp.asarray(given.ids[None]), given.mask[None], given.positions[None]
         logits, cache = self.model.backend.decode(weights, ids, mask, positions, Cache(past.keys_and_values, None))
         if past.ids is not None:
             ids = jnp.concatenate([past.ids, ids], 1)

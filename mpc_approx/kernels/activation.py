@@ -22,6 +22,7 @@ from mpc_approx.fits.piecewise import Piecewise
 from mpc_approx.fits.solver.bound import worst_blurred_error, worst_error
 from mpc_approx.fits.solver.target import EVERYWHERE, Target, reach
 from mpc_approx.kernels.fused import Fused, fuse
+from mpc_approx.support.arrays import SameArray
 
 # The alphas for which ELU's scaled fit still has constants that encode well.
 SMALLEST_ALPHA, LARGEST_ALPHA = 1 / 64, 8
@@ -68,7 +69,7 @@ class Activation(Replacement):
             return catalogue.exponential_unit(self.choice or "default", *unit)
         return catalogue.activation(self.function, self.choice or "default")
 
-    def reference(self, x: Array) -> Array:
+    def reference(self, x: SameArray) -> SameArray:
         """The function itself, with its parameter and without the stretch, for NumPy or JAX."""
         function = FUNCTIONS[self.function]
         return function(x) if self.alpha == 1 else function(x, self.alpha)

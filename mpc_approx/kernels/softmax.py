@@ -47,7 +47,7 @@ class Softmax(Replacement):
         exps = jnp.exp(self._shifted(x, where))
         return hide(exps / exps.sum(-1, keepdims=True), where, 0)
 
-    def _shifted(self, x: Array, where: Array) -> Array:
+    def _shifted(self, x: Array, where: Array | None) -> Array:
         x = hide(x, where, -jnp.inf)
         shifted = x - lax.stop_gradient(x.max(-1, keepdims=True))
         return shifted if self.scale == 1 else shifted * self.scale
@@ -118,5 +118,5 @@ def total_octaves(total: Fixed, row: int) -> Octaves:
     return Octaves(total, 0, max(math.ceil(math.log2(row)), 1))
 
 
-def hide(x: Array, where: Array, fill: float) -> Array:
+def hide(x: Array, where: Array | None, fill: float) -> Array:
     return x if where is None else jnp.where(where, x, fill)

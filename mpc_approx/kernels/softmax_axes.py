@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from mpc_approx.errors import UsageError
 from mpc_approx.fits.piecewise import as_floating
@@ -16,7 +17,9 @@ from mpc_approx.kernels.softmax import MAX_ROW
 from mpc_approx.kernels.spans import visible_spans
 
 
-def apply_softmax(make: Callable[[tuple], Callable[..., Array]], x: Array, axis: Axes, where: Array) -> Array:
+def apply_softmax(
+    make: Callable[[tuple], Callable[..., Array]], x: ArrayLike, axis: Axes, where: ArrayLike | None
+) -> Array:
     """Runs `make(spans)` on rows along `axis`."""
     x = as_floating(x)
     operands: Sequence[Array] = [x]

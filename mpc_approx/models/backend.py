@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from mpc_approx.models.checkpoint import Expected
 from mpc_approx.models.tensors import Tensors
+from mpc_approx.support.arrays import AnyArray
 
 # A tree of arrays, or of their shapes. Its structure is the backend's own.
 Weights = Any
@@ -64,7 +65,9 @@ class Backend(Protocol):
     def encode(self, weights: Weights, ids: ArrayLike, mask: ArrayLike) -> Array:
         """The encoder's last hidden state."""
 
-    def decode(self, weights: Weights, ids: Array, mask: Array, positions: Array, cache: Cache) -> tuple[Array, Cache]:
+    def decode(
+        self, weights: Weights, ids: AnyArray, mask: AnyArray, positions: AnyArray, cache: Cache
+    ) -> tuple[Array, Cache]:
         """The logits after each of `ids`, and the cache with their keys and values appended.
 
         Args:

@@ -21,6 +21,7 @@ from mpc_approx.models.backend import Cache, Encoded, Weights
 from mpc_approx.models.checkpoint import EMBEDDING, Expected
 from mpc_approx.models.repository import explained
 from mpc_approx.models.tensors import Tensors, torch_axes, torch_name
+from mpc_approx.support.arrays import AnyArray
 from mpc_approx.support.interception import swapped_attribute
 
 if TYPE_CHECKING:
@@ -117,7 +118,9 @@ class FlaxBackend:
         with nn.intercept_methods(_embed_from_start):
             return self.model.encode(ids, mask, params=weights, return_dict=True)[0]
 
-    def decode(self, weights: Weights, ids: Array, mask: Array, positions: Array, cache: Cache) -> tuple[Array, Cache]:
+    def decode(
+        self, weights: Weights, ids: AnyArray, mask: AnyArray, positions: AnyArray, cache: Cache
+    ) -> tuple[Array, Cache]:
         encoded, slots = cache.encoded, mask.shape[1]
         options: dict[str, Any] = {"past_key_values": self._flax_cache(cache.past, *ids.shape)}
         prefix = ""

@@ -243,7 +243,7 @@ class Model:
 
     def forward(self, weights: Weights, inputs: Mapping[str, ArrayLike]) -> Array:
         """The main output: logits, or the last hidden state."""
-        return self(weights, **inputs)[0]
+        return self(weights, positions=0, **inputs)[0]
 
     def logits(
         self, weights: Weights, inputs: ArrayLike, decoder_ids: ArrayLike | None = None, mask: ArrayLike | None = None

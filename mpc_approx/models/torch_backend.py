@@ -27,7 +27,7 @@ from mpc_approx.models.backend import Cache, Outputs, Weights
 from mpc_approx.models.checkpoint import Expected
 from mpc_approx.models.repository import explained
 from mpc_approx.models.tensors import Tensors
-from mpc_approx.support.arrays import shapes_of
+from mpc_approx.support.arrays import AnyArray, shapes_of
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -138,7 +138,9 @@ class TorchBackend:
     def encode(self, weights: Weights, ids: ArrayLike, mask: ArrayLike) -> Array:
         return self._run(_encode, weights, ids=ids, mask=mask)
 
-    def decode(self, weights: Weights, ids: Array, mask: Array, positions: Array, cache: Cache) -> tuple[Array, Cache]:
+    def decode(
+        self, weights: Weights, ids: AnyArray, mask: AnyArray, positions: AnyArray, cache: Cache
+    ) -> tuple[Array, Cache]:
         if "past_key_values" not in self.input_names or not self._class._supports_default_dynamic_cache():
             raise _cannot_generate(self._module, "it keeps a state other than a key-value cache")
         if hasattr(self._module.base_model, "encoder") and not (cache.encoded or self._config.is_decoder):

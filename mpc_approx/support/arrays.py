@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 _HALF_PRECISION = (np.dtype(np.float16), np.dtype(jnp.bfloat16))
+
+AnyArray = jax.Array | np.ndarray
+# For functions that return the kind of array that they are given.
+SameArray = TypeVar("SameArray", jax.Array, np.ndarray)
 
 
 def is_array(leaf: object) -> bool:

@@ -59,7 +59,7 @@ class StockFunctions:
         return np.floor(self.numbers.overflow(product) / self.format.ulp + dice) * self.format.ulp
 
     def times(self, x: np.ndarray, constant: float | np.ndarray) -> np.ndarray:
-        return self.truncate(x * self.numbers.encode(np.asarray(constant)))
+        return self.truncate(x * np.asarray(self.numbers.encode(np.asarray(constant))))
 
     def less(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """The sign of the difference, which may wrap."""

@@ -44,7 +44,7 @@ def split_scan(scan: JaxprEqn, known: Sequence[bool]) -> Halves | None:
 def step_counter(loop: JaxprEqn, known: Sequence[bool]) -> ClosedJaxpr | None:
     """A function of a `while`'s known operands whose first result is its number of steps. None if they do not say."""
 
-    def count(*arrays: Array) -> Array:
+    def count(*arrays: Array) -> Array | int:
         parts = _While.of(loop, arrays)
         return lax.while_loop(
             lambda state: parts.goes_on(state[1]), lambda state: (state[0] + 1, parts.step(state[1])), (0, parts.start)

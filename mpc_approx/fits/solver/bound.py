@@ -35,7 +35,7 @@ class _Nudged(Emulation):
 
     def evaluate(self, circuit: Circuit, x: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return self.store(circuit(self.load(x)), np.float64)
+            return np.asarray(self.store(circuit(self.load(x)), np.float64))
 
 
 def error_bound(fit: Piecewise, target: Target, x: np.ndarray, circuit: Circuit | None = None) -> np.ndarray:

@@ -117,7 +117,7 @@ def top_k(
     outs: list[Out], x: Tensor, k: int, dim: int = -1, largest: bool = True, _sorted: bool = True
 ) -> list[Tensor]:
     rows = jnp.moveaxis(jnp.atleast_1d(x), dim, -1)
-    rows = cast(rows, jnp.promote_types(rows.dtype, np.int32))  # So that they can be negated.
+    rows = jnp.asarray(cast(rows, jnp.promote_types(rows.dtype, np.int32)))  # So that they can be negated.
     values, indices = lax.top_k(rows if largest else -rows, k)
     results = values if largest else -values, indices
     return [jnp.moveaxis(y, -1, dim).reshape(out.shape) for y, out in zip(results, outs, strict=True)]
