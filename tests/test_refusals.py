@@ -92,6 +92,23 @@ def test_hyperbolic_functions(spu):
         np.testing.assert_allclose(got, wanted, rtol=2e-3, atol=2e-3)
 
 
+@pytest.mark.parametrize(
+    ("start", "extreme", "window", "strides", "padding"),
+    [
+        (-np.inf, lax.max, (1, 3), (1, 1), "SAME"),
+        (-np.inf, lax.max, (3, 3), (2, 2), "SAME"),
+        (np.inf, lax.min, (2, 2), (2, 2), "VALID"),
+    ],
+)
+def test_a_poolings_gradient_goes_to_the_first_extreme(spu, random, start, extreme, window, strides, padding):
+    def pooled(x):
+        y = lax.reduce_window(x, start, extreme, window, strides, padding)
+        return (y * np.arange(1, y.shape[1] + 1)).sum()
+
+    x = random.integers(-4, 2, (5, 7)).astype(np.float32)  # With many ties.
+    np.testing.assert_allclose(spu(approximate()(jax.grad(pooled)), x), jax.grad(pooled)(x), atol=1e-3)
+
+
 def test_a_top_k_filter_keeps_its_last_entry(spu, random):
     def function(x):
         y = jnp.sqrt(x)

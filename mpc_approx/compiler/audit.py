@@ -39,7 +39,7 @@ _SAFE = {
     "gather", "dynamic_slice", "dynamic_update_slice",
     "scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max",
     "reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "reduce_xor",
-    "reduce_window_sum", "reduce_window_max", "reduce_window_min", "select_and_scatter_add",
+    "reduce_window_sum", "reduce_window_max", "reduce_window_min",
     "cumsum", "cumprod", "cummax", "cummin",
 }  # fmt: skip
 # SPU lacks these even for public operands.

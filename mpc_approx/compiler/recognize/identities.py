@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -19,9 +20,8 @@ _LARGE = 1024
 
 
 def apply_identities(graph: Graph) -> Graph:
-    return rewrite(
-        graph, _hyperbolic, _running_logsumexp, _sign_bit, _logical_shift, _narrow_integer, _grouped_convolution
-    )
+    floats = _hyperbolic, _running_logsumexp, _grouped_convolution, _pooling_gradient
+    return rewrite(graph, *floats, _sign_bit, _logical_shift, _narrow_integer)
 
 
 def _sinh(x: Array) -> Array:
@@ -98,6 +98,28 @@ def _grouped_convolution(builder: Builder, root: Node, x: Node, filters: Node) -
         return jnp.concatenate(parts, result_axes[1])
 
     return inline_function(builder, group_by_group, x, filters)[0]
+
+
+@rule(op("select_and_scatter_add", var("gradient"), var("x"), role="activation"))
+def _pooling_gradient(builder: Builder, root: Node, gradient: Node, x: Node) -> Node | None:
+    """Each window's gradient goes to its first extreme. SPU's own form is wrong on padded, overlapping windows."""
+    sizes, strides, padding = (root.params[name] for name in ("window_dimensions", "window_strides", "padding"))
+    if np.min(padding) < 0:
+        return None
+    spans = [(count - 1) * stride + 1 for count, stride in zip(gradient.shape, strides, strict=True)]
+    find_extreme = jnp.argmax if root.params["select_prim"] is lax.ge_p else jnp.argmin
+
+    def windows(x: Array) -> Array:
+        padded = jnp.pad(x, padding, mode="edge")  # A copy of the edge changes no window's extreme.
+        corners = np.ndindex(*sizes)
+        return jnp.stack([lax.slice(padded, at, np.add(at, spans).tolist(), strides) for at in corners], -1)
+
+    def scattered(gradient: Array, x: Array) -> Array:
+        entries, scatter = jax.vjp(windows, x)
+        wins = find_extreme(entries, -1)[..., None] == np.arange(entries.shape[-1])
+        return scatter(jnp.where(wins, gradient[..., None], 0))[0]
+
+    return inline_function(builder, scattered, gradient, x)[0]
 
 
 _MAY_OVERFLOW = ("add", "sub", "neg", "mul", "shift_left", "dot_general", "reduce_sum", "cumsum", "integer_pow", "not")
