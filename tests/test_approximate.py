@@ -15,17 +15,20 @@ from transformers.modeling_flax_utils import ACT2FN
 
 import mpc_approx
 from mpc_approx import ApproximationWarning, Policy, RunError, UsageError, activations, approximate
+from mpc_approx.fits import catalogue
 from mpc_approx.policy import published
 
 X = np.linspace(-4, 4, 33, dtype=np.float32)
 OURS, STOCK = np.asarray(activations.gelu(X)), np.asarray(jax.nn.gelu(X))
+# What the default takes when the compiler sees that nothing has normalised the input.
+PRECISE = np.asarray(catalogue.activation("gelu", "precise")(X))
 IDS = np.arange(2, 10, dtype=np.int32)[None]
 
 
 def which(y):
     (name,) = [
         name
-        for name, known in (("ours", OURS), ("stock", STOCK), ("puma", published.puma_gelu(X)))
+        for name, known in (("ours", OURS), ("precise", PRECISE), ("stock", STOCK), ("puma", published.puma_gelu(X)))
         if np.allclose(y, known, atol=1e-5)
     ]
     return name
@@ -86,7 +89,7 @@ def test_nesting_threads_and_exceptions():
 def test_the_inner_policy_wins_in_a_wrapper():
     inner = approximate(Policy(gelu="puma"))(jax.nn.gelu)
     outer = approximate()(lambda x: (inner(x), jax.nn.gelu(x)))
-    assert list(map(which, outer(X))) == ["puma", "ours"]
+    assert list(map(which, outer(X))) == ["puma", "precise"]
     assert outer.counts == inner.counts == {"gelu": 1}
 
 
@@ -97,13 +100,13 @@ def test_blocks_inside_a_wrapper_keep_their_policies():
         gc.collect()
         return first, jax.nn.gelu(x)
 
-    assert list(map(which, approximate()(function)(X))) == ["puma", "ours"]
+    assert list(map(which, approximate()(function)(X))) == ["puma", "precise"]
 
 
 def test_wrapper_survives_pickling():
-    assert which(pickle.loads(pickle.dumps(decorated))(X)) == "ours"
+    assert which(pickle.loads(pickle.dumps(decorated))(X)) == "precise"
     assert which(pickle.loads(pickle.dumps(approximate(Policy(gelu="puma"))(jax.nn.gelu)))(X)) == "puma"
-    assert which(pickle.loads(cloudpickle.dumps(approximate()(lambda x: jax.nn.gelu(x))))(X)) == "ours"
+    assert which(pickle.loads(cloudpickle.dumps(approximate()(lambda x: jax.nn.gelu(x))))(X)) == "precise"
 
 
 def test_wrapper_keeps_dtypes_static_arguments_and_gradient_rules():
@@ -160,7 +163,7 @@ def test_float16_aborts_stock_spu_but_not_a_block_inside_the_function(spu):
 
     with pytest.raises(RunError, match="F16"):
         spu(half, X)
-    np.testing.assert_allclose(spu(with_block, X)[0], OURS, atol=2e-4)
+    np.testing.assert_allclose(spu(with_block, X)[0], STOCK, atol=2e-4)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import models_for_tests
 import numpy as np
 import pytest
+import transformers
 from jax import lax
 
 import mpc_approx
@@ -34,6 +35,7 @@ def model(tiny_gpt2):
     return mpc_approx.load(tiny_gpt2)
 
 
+@pytest.mark.slow
 def test_stages_separate_the_causes_and_predict_spu(model):
     result = check(
         model.logits, model.weights, IDS, spu=True, half=["float16", "bfloat16"], targets=np.roll(IDS, -1, 1)
@@ -295,9 +297,9 @@ def test_an_approximation_is_blamed_and_not_the_product_that_magnifies_it():
             return (hidden - hidden[::-1]) @ w
 
     x = X[:1] + 0.01 * X
-    (fault,) = check(function, X.T * 100, x, max_error=0.01).faults
+    (fault,) = check(function, X.T * 100, x, max_error=0.01, policy="fast").faults
     assert (fault.cause, fault.layer, fault.operation) == ("approximation", "mlp", "gelu")
-    assert '"precise"' in fault.remedy
+    assert "the default policy" in fault.remedy
     assert check(function, X.T * 100, x, max_error=0.01, policy="precise").ok
     (fault,) = check(function, X.T * 100, x, max_error=1e-5, policy="precise").faults
     assert '"precise"' not in fault.remedy
@@ -318,6 +320,7 @@ def test_a_near_tie_is_no_fault(model, gap, verdict):
     assert (text.first_difference, text.margin, text.verdict) == (2, gap, verdict)
 
 
+@pytest.mark.slow
 def test_command_and_report_keep_markup_as_text(cli, tiny_gpt2, tmp_path):
     status, out, _ = cli("check", MARKUP, "--model", tiny_gpt2, "--tokens", 3, "--html", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
@@ -332,12 +335,21 @@ def test_command_and_report_keep_markup_as_text(cli, tiny_gpt2, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["T5ForConditionalGeneration", "BertForMaskedLM", "ViTForImageClassification"])
+@pytest.mark.slow
 def test_commands_on_other_kinds_of_model(cli, tmp_path, architecture):
     folder = models_for_tests.save(tmp_path, architecture, num_hidden_layers=1)
-    assert cli("check", "w1 w2", "w3", "--model", folder, "--tokens", 2, "--half")[0] == 0
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
+    (tmp_path / "text.txt").write_text("w1 w2 w3 " * 4)
+    inputs = {
+        "T5ForConditionalGeneration": ["w1 w2", "w3", "--tokens", 2],
+        "BertForMaskedLM": ["--text", tmp_path / "text.txt"],
+        "ViTForImageClassification": [],
+    }
+    assert cli("check", *inputs[architecture], "--model", folder, "--half")[0] == 0
     assert cli("profile", "--model", folder, "--length", 8)[0] == 0
 
 
+@pytest.mark.slow
 def test_calibration_is_more_accurate_on_other_data_at_no_more_bytes(model, cli, tmp_path):
     (tmp_path / "sample.txt").write_text(" ".join(RANDOM.choice(models_for_tests.WORDS[2:], 400)))
     assert cli("calibrate", tmp_path / "sample.txt", "--model", model.name, "--save", tmp_path / "policy.json")[0] == 0

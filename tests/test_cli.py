@@ -147,12 +147,19 @@ def test_unsupported_versions_get_a_plain_message(cli, monkeypatch, package, ver
     assert version in err
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def as_case(page):
+    """Two pages need PyTorch or a real checkpoint."""
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.stem in ("pytorch", "tasks") else [])
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))])
 def test_the_docs_run(page, tmp_path, monkeypatch):
     """Each page's Python blocks run in order, its commands parse, and its links lead somewhere."""
     from mpc_approx import cli
 
     text, names = page.read_text(), {}
+    if "\nimport torch\n" in text:
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(block, names)
@@ -161,6 +168,7 @@ def test_the_docs_run(page, tmp_path, monkeypatch):
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
 
 
+@pytest.mark.slow
 def test_the_classification_example(capsys):
     runpy.run_path(str(ROOT / "examples/classify_text.py"))
     assert [line.split(":")[0] for line in capsys.readouterr().out.splitlines()] == ["POSITIVE", "NEGATIVE"]

@@ -111,6 +111,7 @@ def test_gradient_file_and_export(tmp_path, spu, fn, slope, domain):
         (([2, 3], [0, 1]), {}, "points run from 2 to 3"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_be_had(fn, options, message):
     with pytest.raises(UsageError, match=message):
         mpc_approx.fit(fn, **{"domain": (-1, 1), "max_error": 1e-3} | options)

@@ -62,6 +62,7 @@ def test_batches_of_different_lengths_on_spu(tmp_path, spu, architecture):
 
 
 @pytest.mark.parametrize("architecture", ["GPT2LMHeadModel", "OPTForCausalLM", "BloomForCausalLM", "GPTJForCausalLM"])
+@pytest.mark.slow
 def test_the_cache_and_padding_suit_other_architectures(tmp_path, architecture):
     model = mpc_approx.load(models_for_tests.save(tmp_path, architecture))
     request = make_request(model, PROMPTS, 4)
@@ -114,6 +115,7 @@ def test_reuse_streaming_and_the_end_of_a_text(tiny_gpt2, demanding, spu, monkey
 
 
 @pytest.mark.parametrize("top_k", [0, 4])
+@pytest.mark.slow
 def test_sampled_tokens_follow_the_distribution(tiny_gpt2, spu, top_k):
     model = mpc_approx.load(tiny_gpt2)
     generator, logits = (

@@ -20,6 +20,7 @@ MASK = (IDS > 1).astype(np.int32)
 @pytest.mark.parametrize(
     "architecture", ["BertForMaskedLM", "DistilBertForSequenceClassification", "ViTForImageClassification"]
 )
+@pytest.mark.slow
 def test_encoders_on_spu(spu, tmp_path, random, architecture):
     model = mpc_approx.load(models_for_tests.save(tmp_path, architecture, num_hidden_layers=1))
     inputs = (IDS, MASK) if model.reads_text else (random.normal(size=(1, 3, 16, 16)).astype(np.float32),)
@@ -274,6 +275,7 @@ def test_chat_messages_and_templates_start_with_one_first_token(tiny_gpt2):
 
 
 @pytest.mark.parametrize("protocol", ["semi2k", "cheetah"])
+@pytest.mark.slow
 def test_a_model_under_other_protocols(other_spu, tiny_gpt2, protocol):
     model = mpc_approx.load(tiny_gpt2)
     shared, run = mpc_approx.prepare(model.logits, model.weights, IDS[:1, :3])

@@ -21,6 +21,8 @@ from mpc_approx.runtime.cluster import ROLES
 @pytest.fixture
 def start(tmp_path, tiny_gpt2):
     with contextlib.ExitStack() as stack:
+        # A shell's background job ignores SIGINT, and the parties would inherit that.
+        stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
 
         def start(role, file, *options, once=True):
             command = [sys.executable, "-m", "mpc_approx", "party", role, "--cluster", file]
@@ -48,6 +50,7 @@ def failures(*processes):
     return errors
 
 
+@pytest.mark.slow
 def test_prompts_over_tls_with_a_pause_and_a_refusal_between(cluster, start, tiny_gpt2):
     file, model = cluster(), mpc_approx.load(tiny_gpt2)
     owner, client, helper = start("owner", file), start("client", file, "--tokens", 2, "--json"), start("helper", file)
@@ -78,6 +81,7 @@ def test_prompts_over_tls_with_a_pause_and_a_refusal_between(cluster, start, tin
     ],
     ids=["killed", "cut off", "stopped"],
 )
+@pytest.mark.slow
 def test_a_lost_party_ends_the_others(cluster, start, victim, how, seconds):
     file = cluster(tls=False, silence_seconds=seconds)
     prompts = ["w1"] if how == signal.SIGKILL else []
@@ -116,6 +120,7 @@ def test_the_service_outlives_a_killed_party_and_a_clients_ctrl_c(cluster, start
     assert owner.poll() is helper.poll() is None
 
 
+@pytest.mark.slow
 def test_a_wrong_certificate_is_refused(cluster, start, tmp_path):
     (tmp_path / "forged").mkdir()
     forged, key = certificates.create("helper", tmp_path / "forged")
@@ -127,6 +132,7 @@ def test_a_wrong_certificate_is_refused(cluster, start, tmp_path):
     assert all("Could not connect" in error and "certificate" in error for error in errors)
 
 
+@pytest.mark.slow
 def test_differences_are_named(cluster, start, tmp_path):
     config = json.loads((tmp_path / "public/config.json").read_text())
     (tmp_path / "other").mkdir()
@@ -177,6 +183,7 @@ def test_a_busy_port_and_a_missing_party(cli, cluster):
     assert "Check that all three parties run" in err
 
 
+@pytest.mark.slow
 def test_one_command_on_loopback(cli, tiny_gpt2):
     status, out, _ = cli("party", "local", "w1 w2", "--model", tiny_gpt2, "--tokens", 1, "--json")
     assert status == 0

@@ -20,6 +20,7 @@ from mpc_approx.compiler import emit, hoist, pipeline
 from mpc_approx.compiler.program import trace_model
 from mpc_approx.fits.functions import FUNCTIONS
 from mpc_approx.fits.piecewise import Line, Piece, Piecewise
+from mpc_approx.kernels.activation import Activation
 from mpc_approx.kernels.fused import fuse
 from mpc_approx.policy.ledger import Ledger
 from mpc_approx.runtime.shorten import shortened
@@ -59,7 +60,7 @@ CASES = {
     "fold_batch_norms": (batch_norms, "bytes"),
     "fold_norm_scales": (lambda p, x: jax.nn.gelu(layers.layer_norm(x, p["scale"], p["shift"]) @ small(p)), "bytes"),
     "fold_activation_gains": (lambda p, x: jax.nn.gelu(layers.layer_norm(x) @ small(p) + p["b"]), "bytes"),
-    "fuse_activations": (lambda p, x: jax.nn.gelu(x @ p["w"] + p["b"]), "bytes"),
+    "fuse_activations": (lambda p, x: mpc_approx.activations.gelu(x @ p["w"] + p["b"]), "bytes"),
     "prune": (lambda p, x: (jax.nn.gelu(x @ p["w"]) + x[..., :1]).transpose(1, 0, 2)[-1], "bytes"),
     "skip_hidden_scores": (
         lambda p, x: jax.nn.softmax(jnp.where(jnp.tri(16, dtype=bool) & (x[:, None, :, 0] > -9), scores(x), -1e9)),
@@ -147,7 +148,7 @@ def test_activations_after_a_product_keep_their_bounds(spu, name, error, size):
     exact, one = FUNCTIONS[name](x.astype(np.float64)), np.ones((1, 1), np.float32)
 
     def function(w, x):
-        return FUNCTIONS[name](x @ w)
+        return Activation(name, choice="default")(x @ w)
 
     shared, run = mpc_approx.prepare(function, one, x)
     for call, weights in (run, shared), (mpc_approx.approximate()(function), one):
@@ -251,6 +252,7 @@ def test_random_programs_keep_their_results(steps):
     np.testing.assert_allclose(jax.jit(lambda x: emit.emit(rewritten, [x]))(X[:3, :5]), expected, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_prepared_weights_serve_other_lengths_and_stay_out_of_the_program(spu):
     model, weights = models_for_tests.build("GPT2LMHeadModel", num_hidden_layers=1)
     other, ids = (
