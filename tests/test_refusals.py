@@ -109,6 +109,25 @@ def test_a_poolings_gradient_goes_to_the_first_extreme(spu, random, start, extre
     np.testing.assert_allclose(spu(approximate()(jax.grad(pooled)), x), jax.grad(pooled)(x), atol=1e-3)
 
 
+@pytest.mark.parametrize("under", ["approximate", "prepare"])
+def test_a_constant_keeps_its_order_beside_a_transpose(spu, random, under):
+    def function(_, x):
+        table = np.sin(np.arange(24, dtype=np.float32)).reshape(3, 8)
+        shown, counts = table > 0, np.arange(24).reshape(3, 8)
+        looped, _ = lax.scan(lambda h, _: ((h.T + table).T / 2, None), x, None, length=50)
+        softmax = jnp.where(shown.T, jax.nn.softmax(x, axis=0), 0)
+        return x.T * table, x.T + counts, jnp.where(shown, x.T, table), (x.T > 0) & shown, looped, softmax
+
+    x = random.uniform(0.1, 2, (8, 3)).astype(np.float32) * random.choice(np.float32([-1, 1]), (8, 3))
+    if under == "prepare":
+        shared, run = mpc_approx.prepare(function, None, x)
+        results = spu(run, shared, x)
+    else:
+        results = spu(approximate()(function), None, x)
+    for got, wanted in zip(results, function(None, x), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=5e-3)
+
+
 def test_a_top_k_filter_keeps_its_last_entry(spu, random):
     def function(x):
         y = jnp.sqrt(x)

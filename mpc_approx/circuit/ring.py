@@ -40,6 +40,11 @@ _opaque = _opaque_p.bind
 _STEP_BITS = 30
 
 
+def unseen_by_xla(public: Array) -> Array:
+    """The same numbers, which XLA can neither fold nor rearrange."""
+    return _opaque(public)
+
+
 def _to_integer(x: AnyArray) -> Array:
     return _convert_in_parts(jnp.asarray(x, np.int32)) if x.dtype == bool else _opaque(x.astype(np.int32))
 

@@ -13,6 +13,7 @@ from jax.core import Primitive, ShapedArray
 
 from mpc_approx import _compat
 from mpc_approx.circuit.primitive import kernel_p
+from mpc_approx.circuit.tables import table_p
 from mpc_approx.kernels.rows import compact
 from mpc_approx.support.arrays import is_random_key
 
@@ -31,6 +32,7 @@ MOVES = {"reshape", "transpose", "broadcast_in_dim", "slice"}
 
 _KNOWN = {
     kernel_p,
+    table_p,
     *_compat.RANDOM_PRIMITIVES,
     *(value for home in (lax, lax.linalg) for value in vars(home).values() if isinstance(value, Primitive)),
 }
@@ -58,6 +60,8 @@ def apply(
     if is_random_key(aval.dtype) or any(is_random_key(x.dtype) for x in operands):
         value = _in_jax(primitive, operands, params)[result]
         return value if is_random_key(aval.dtype) else np.asarray(value)
+    if primitive is table_p:
+        return operands[0]
     if op in MOVES:
         return np.asarray(move(op, operands[0], params, aval.shape))
     if op in ELEMENTWISE:  # Once for all the repeats of a broadcast.

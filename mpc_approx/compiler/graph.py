@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from mpc_approx.circuit.primitive import Kernel, kernel_p
+from mpc_approx.circuit.tables import keep_in_order
 from mpc_approx.compiler import clear
 from mpc_approx.kernels.rows import compact
 from mpc_approx.support import scopes
@@ -293,4 +294,4 @@ def _as_constant(node: Node) -> Any:
     if is_random_key(node.dtype):
         return node.value
     value = compact(node.value) if node.scalar is None else np.asarray(node.scalar, node.dtype)
-    return jnp.broadcast_to(value, node.shape)
+    return jnp.broadcast_to(keep_in_order(value), node.shape)
