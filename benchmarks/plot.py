@@ -1,6 +1,6 @@
 """Draws the table that `benchmarks.models` prints.
 
-python -m benchmarks.models | python -m benchmarks.plot docs/gpt2.png
+python -m benchmarks.models | python -m benchmarks.plot docs/models.png
 """
 
 import sys
